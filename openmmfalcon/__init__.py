@@ -1,0 +1,1 @@
+"""A Boltzmann generator for OpenMM."""

@@ -1,0 +1,1 @@
+"""Batched energies and forces: vector kernels, with the Context as the authority."""

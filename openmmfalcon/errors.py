@@ -1,0 +1,9 @@
+"""The package's exceptions."""
+
+
+class FalconError(Exception):
+    """A refusal. Its message names the cause and the way out."""
+
+
+class UnreliableEstimateError(FalconError):
+    """The samples cannot support the estimate that was asked for."""

@@ -1,0 +1,1 @@
+"""Flow maps in pure torch: spaces, networks, losses, time grids and jumps."""

@@ -1,0 +1,1 @@
+"""Weights, estimators, diagnostics and Monte Carlo."""

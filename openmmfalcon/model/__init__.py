@@ -1,0 +1,1 @@
+"""The scriptable module that turns noise into conformations with exact likelihoods."""

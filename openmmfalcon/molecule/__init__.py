@@ -1,0 +1,1 @@
+"""The molecule in a System: bond graph, held configuration and coordinates."""
