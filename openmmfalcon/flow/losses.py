@@ -1,0 +1,100 @@
+"""The FALCON losses. Each gives one term per sample, of shape (B,), summed over the coordinates.
+
+A point x = x₀ + s v lies on the straight path from a base draw x₀ to a data point x₁ = x₀ + v, which has the weight w.
+
+**The control weight c.** Where the unweighted data are uniform on a torus, v is independent of x and has mean zero.
+Then w v can be replaced by (w − c) v without changing the expected gradient, and c = 1 removes all of its noise where
+w = 1. If the points were picked from uniform ones with probabilities ∝ g, divide both w and c by g. For any other
+data c must be 0.
+"""
+
+import torch
+from torch import Tensor
+
+from openmmfalcon.errors import FalconError
+from openmmfalcon.flow.jumps import FlowMap
+from openmmfalcon.flow.networks import Network
+
+OBJECTIVES = ("additive", "meanflow")
+
+
+def sample_time_pairs(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """`n` pairs s ≤ t. The length t − s is uniform, so that long jumps are trained as often as short ones."""
+    length, place = torch.rand(2, n, generator=generator, dtype=torch.float32, device=generator.device)
+    s = place * (1 - length)
+    return s, s + length
+
+
+def _regression(u: Tensor, weighted_target: Tensor, weights: Tensor) -> Tensor:
+    """w |u − target|², less the term without u. Taking w · target as one vector allows w = 0."""
+    return (u * (weights[:, None] * u - 2 * weighted_target.detach())).sum(1)
+
+
+def flow_matching_loss(network: Network, x: Tensor, v: Tensor, s: Tensor, weights: Tensor, control: Tensor) -> Tensor:
+    """w |u|² − 2 (w − c) u · v with u = u(x, s, s), which the marginal velocity minimises."""
+    return _regression(network(x, s, s), (weights - control)[:, None] * v, weights)
+
+
+def meanflow_loss(
+    network: Network, x: Tensor, v: Tensor, s: Tensor, t: Tensor, weights: Tensor, control: Tensor
+) -> Tensor:
+    """Regress u(x, s, t) on v + (t − s) du/ds, with du/ds taken along the path (Geng et al. 2025).
+
+    The sign is plus because x belongs to the lower limit s; the FALCON paper prints a minus.
+    """
+    weighted_v = (weights - control)[:, None] * v
+    u, weighted_rate, *_ = torch.func.jvp(lambda x, s: network(x, s, t), (x, s), (weighted_v, weights))
+    return _regression(u, weighted_v + (t - s)[:, None] * weighted_rate, weights)
+
+
+def additive_loss(network: Network, x: Tensor, s: Tensor, t: Tensor, u: Tensor, weights: Tensor) -> Tensor:
+    """w |u − ū|², where u = u(x, s, t) and ū is the mean velocity of two jumps by way of the middle time."""
+    with torch.no_grad():
+        middle = (s + t) / 2
+        first = network(x, s, middle)
+        second = network(x + (middle - s)[:, None] * first, middle, t)
+    return weights * (u - (first + second) / 2).square().sum(1)
+
+
+def cycle_loss(network: Network, x: Tensor, s: Tensor, t: Tensor, u: Tensor, weights: Tensor) -> Tensor:
+    """w |X(X(x, s, t), t, s) − x|², where u = u(x, s, t). It is zero only if the jump does not fold."""
+    length = (t - s)[:, None]
+    return weights * (length * (u - network(x + length * u, t, s))).square().sum(1)
+
+
+def falcon_loss(
+    flow_map: FlowMap,
+    data: Tensor,
+    generator: torch.Generator,
+    *,
+    weights: Tensor | None = None,
+    control: Tensor | None = None,
+    objective: str = "additive",
+    cycle_weight: float = 10.0,
+    jump_share: float = 0.25,
+) -> Tensor:
+    """The training loss of a batch `data` (B, d), per sample and coordinate, up to a constant.
+
+    A share `jump_share` of the batch trains finite jumps, by `objective` and the cycle loss, and the rest trains the
+    velocity by flow matching. `weights` and `control` have shape (B,), and default to 1 and 0.
+    """
+    if objective not in OBJECTIVES:
+        raise FalconError(f"There is no objective {objective!r}. Choose one of: {', '.join(OBJECTIVES)}.")
+    network, space, n = flow_map.network, flow_map.space, len(data)
+    weights = data.new_ones(n) if weights is None else weights
+    control = data.new_zeros(n) if control is None else control
+    jumps = round(jump_share * n)
+    s, t = sample_time_pairs(jumps, generator)
+    instants = torch.rand(n - jumps, generator=generator, dtype=s.dtype, device=s.device)
+    v = space.displacement(space.sample(n, generator), data)
+    x = data - (1 - torch.cat([s, instants]))[:, None] * v
+
+    matching = flow_matching_loss(network, x[jumps:], v[jumps:], instants, weights[jumps:], control[jumps:])
+    x, v, weights, control = x[:jumps], v[:jumps], weights[:jumps], control[:jumps]
+    u = network(x, s, t)
+    if objective == "additive":
+        jumping = additive_loss(network, x, s, t, u, weights)
+    else:
+        jumping = meanflow_loss(network, x, v, s, t, weights, control)
+    cycle = cycle_loss(network, x, s, t, u, weights)
+    return (matching.sum() + jumping.sum() + cycle_weight * cycle.sum()) / data.numel()
