@@ -1,0 +1,120 @@
+"""The health of a set of weights and of the model that made them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from openmmfalcon.inference.weights import MAX_NEGATIVE_SHARE
+
+# A tail that only the very largest terms show is missed by a deep fit, so a fit to this many is made as well.
+_SHALLOW_DEPTH = 10
+# The mean of a Pareto law diverges at index 1, and a fit cannot tell 0.9 from that.
+_LARGEST_EXTRAPOLATED_INDEX = 0.9
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A Pareto law, P(size > x) ∝ x^(−1/index), fitted to the largest terms of a sum.
+
+    Attributes:
+        index: the variance is infinite above 0.5, and the mean above 1.
+        unseen: what terms too rare to have been drawn would add to the sum.
+    """
+
+    index: float
+    unseen: float
+
+
+def fit_tail(terms: np.ndarray) -> Tail:
+    """Hill's fit to the largest √n of the n positive terms.
+
+    With sizes x₀ ≥ x₁ ≥ …, a fit of depth m has index k = mean of ln(xᵢ / xₘ) over i < m. It expects the largest term
+    at xₘ·mᵏ, and k / (1 − k) times as much again from beyond it.
+
+    The generalised Pareto fit of PSIS measures excesses over xₘ instead of ratios to it. It therefore reports a heavy
+    tail for weights that are all but equal, where a few stand out by too little to matter.
+    """
+    depth = math.isqrt(np.count_nonzero(terms > 0))
+    if depth < 2:
+        return Tail(math.nan, 0.0)
+    sizes = np.sort(np.partition(terms, -depth - 1)[-depth - 1 :])[::-1]
+    deep, shallow = _hill(sizes), _hill(sizes[: _SHALLOW_DEPTH + 1])
+    return Tail(deep.index, max(deep.unseen, shallow.unseen))
+
+
+def _hill(sizes: np.ndarray) -> Tail:
+    depth = len(sizes) - 1
+    logs = np.log(sizes)
+    index = float(logs[:-1].mean() - logs[-1])
+    # Shrinking keeps the noise of a fit to a handful of terms from passing for a heavy tail.
+    k = min(index * depth / (depth + 2), _LARGEST_EXTRAPOLATED_INDEX)
+    return Tail(index, float(sizes[-1] * depth**k * k / (1 - k)))
+
+
+@dataclass(frozen=True)
+class ModelDiagnostics:
+    """What the sampler knows about the model behind a set of draws. None means not measured.
+
+    Attributes:
+        steps: jumps of the flow map for each draw.
+        refined: whether SMC refined the draws.
+        round_trip_error: how far the map and its reverse are from undoing each other.
+        coverage: the share of independent walkers that lie where the model proposes too rarely; 0 is best.
+    """
+
+    steps: int
+    refined: bool
+    round_trip_error: float | None = None
+    coverage: float | None = None
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """The health of an ensemble. Print it for a summary.
+
+    Attributes:
+        draws: the number of conformations.
+        ess: the effective number of independent draws, with no weight clipped.
+        largest_weight: the heaviest draw's share of Σ|w|.
+        tail_index: the Pareto index of the largest weights; NaN if there are too few to fit.
+        negative_share: the negative weights' share of Σ|w|.
+        zero_share: the share of draws that have weight zero.
+        steps, refined, round_trip_error, coverage: as in `ModelDiagnostics`.
+        problem: why every estimate from this ensemble is refused, or None.
+    """
+
+    draws: int
+    ess: float
+    largest_weight: float
+    tail_index: float
+    negative_share: float
+    zero_share: float
+    steps: int
+    refined: bool
+    round_trip_error: float | None
+    coverage: float | None
+    problem: str | None
+
+    @property
+    def ess_fraction(self) -> float:
+        return self.ess / self.draws
+
+    def __str__(self) -> str:
+        negative = f"{self.negative_share:.2g}"
+        if self.negative_share > MAX_NEGATIVE_SHARE:
+            negative += f" (above {MAX_NEGATIVE_SHARE:g}: resample and seed are refused)"
+        rows = {
+            "draws": f"{self.draws:,} ({self.steps}-step map, {'refined by SMC' if self.refined else 'no SMC'})",
+            "true ESS": f"{self.ess:,.0f} ({self.ess_fraction:.3g} of the draws)",
+            "largest weight": f"{self.largest_weight:.2g} ({self.largest_weight * self.draws:,.1f} times the mean)",
+            "Pareto tail index": "too few draws" if math.isnan(self.tail_index) else f"{self.tail_index:.2f}",
+            "negative share": negative,
+            "zero-weight share": f"{self.zero_share:.2g}",
+            "round-trip error": "not measured" if self.round_trip_error is None else f"{self.round_trip_error:.2g}",
+            "coverage": "not measured"
+            if self.coverage is None
+            else f"{self.coverage:.2%} of independent walkers lie where the model proposes too rarely",
+            "verdict": self.problem or "The weights support estimates.",
+        }
+        return "\n".join(f"{name:<19}{text}" for name, text in rows.items())

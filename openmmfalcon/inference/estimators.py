@@ -1,0 +1,269 @@
+"""Estimates from signed weights, each with a standard error, or a refusal.
+
+To first order the error of every estimate here is a sum Σ wᵢ·dᵢ, where w are the normalised weights and d is each
+draw's deviation: f − ⟨f⟩ for an average. Its variance is the sum of squares over independent families.
+
+That variance is itself estimated, and comes out too small just when the draws that matter are missing. So the terms
+that pull the estimate up and those that pull it down are each judged on their own; for a mask, these are the state
+and the rest. Each side needs enough effective draws and a tail that hides little. What it may hide widens the error.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from openmmfalcon.errors import FalconError, UnreliableEstimateError
+from openmmfalcon.inference.diagnostics import fit_tail
+from openmmfalcon.inference.weights import Draws, effective_count, scaled_weights
+
+FEWEST_DRAWS = 20
+# Each side of a continuous variable's mean has only about a third of the effective draws.
+FEWEST_DRAWS_PER_SIDE = 10
+FEWEST_FAMILIES = 5
+MAX_UNSEEN_SHARE = 0.3
+
+_Z95 = 1.96
+_PROBE_DISTANCES = 8
+_REMEDY = "Draw more samples, train for longer, or sample with refine=True."
+
+
+@dataclass(frozen=True)
+class _Support:
+    """What a sum of weighted terms rests on.
+
+    Attributes:
+        total: the sum.
+        families: the effective number of independent families in it.
+        unseen: what its tail may hide.
+        problem: why it cannot be trusted, or None.
+    """
+
+    total: float
+    families: float
+    unseen: float
+    problem: str | None
+
+    def require(self) -> None:
+        if self.problem is not None:
+            raise UnreliableEstimateError(self.problem)
+
+
+class Estimator:
+    """Self-normalised estimates from one set of draws, in plain numbers and kT. Each takes time linear in n."""
+
+    def __init__(self, draws: Draws) -> None:
+        self._draws = draws
+        self._families = None if draws.families is None else draws.family_indices()
+        self._family_count = len(draws) if self._families is None else int(self._families.max()) + 1
+        self._weights = scaled_weights(draws.log_weights, draws.signs)
+        self._scaled_total = float(self._weights.sum())
+        if self._scaled_total > 0:
+            self._weights /= self._scaled_total
+
+    @property
+    def weights(self) -> np.ndarray:
+        """(n,) signed weights that sum to 1."""
+        if self._scaled_total <= 0:
+            raise UnreliableEstimateError(f"The weights are all zero, or their sum is not positive. {_REMEDY}")
+        return self._weights
+
+    @property
+    def log_z(self) -> float:
+        """ln of the mean weight, unchecked."""
+        return float(self._draws.log_weights.max()) + math.log(self._scaled_total / len(self.weights))
+
+    @property
+    def problem(self) -> str | None:
+        """Why the weights support no estimate at all, or None."""
+        return self._overall.problem
+
+    @property
+    def tail_index(self) -> float:
+        return fit_tail(self._by_family(self._weights)).index
+
+    @cached_property
+    def ess(self) -> float:
+        """The effective number of independent draws.
+
+        For independent draws this is Kish's count. With families, Kish's count over rows is right only if relatives
+        have forgotten each other, and that over families only if they are copies. So the first is divided by the
+        largest variance inflation that the energy or a few interatomic distances show, and the second is the floor.
+        """
+        rows = effective_count(self._weights)
+        if self._families is None or rows == 0:
+            return rows
+        floor = min(rows, self._overall.families)
+        if floor < FEWEST_FAMILIES:
+            return floor
+        inflations = []
+        for probe in self._probes():
+            values = self._carried(probe)
+            terms = self._weights * (values - self._weights @ values)
+            if values.min() < values.max():
+                inflations.append(self._variance(terms) / (terms @ terms))
+        return max(floor, rows / max(1.0, *inflations)) if inflations else floor
+
+    def average(self, values: np.ndarray, name: str = "the values") -> tuple[float, float]:
+        """Σ wᵢ·fᵢ and its error, for (n,) numbers or booleans."""
+        self._require_sound_weights()
+        if values.dtype == bool:
+            return self._population(values, name)
+        values = self._carried(values)
+        lowest, highest = float(values.min()), float(values.max())
+        if not (math.isfinite(lowest) and math.isfinite(highest)):
+            raise FalconError(f"There is NaN or infinity in {name} at draws whose weight is not zero.")
+        if lowest == highest:
+            # This may be a mask in disguise, so it gets a mask's bound.
+            return lowest, (abs(lowest) or 1.0) * self._unvisited_error
+        mean = float(self._weights @ values)
+        deviations = values - mean
+        return mean, self._error(self._weights * deviations, self._sides(deviations, f"the average of {name}"))
+
+    def free_energy_difference(self, a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+        """−ln(p_b / p_a) and its error, for (n,) boolean masks that may overlap."""
+        self._require_sound_weights()
+        states = [
+            self._support(self._weights * mask, f"state {name}", FEWEST_DRAWS) for name, mask in (("a", a), ("b", b))
+        ]
+        for state in states:
+            state.require()
+        p_a, p_b = (state.total for state in states)
+        terms = self._weights * (b / p_b - a / p_a)
+        sides = [_Support(1.0, state.families, state.unseen / state.total, None) for state in states]
+        # Masks that differ in next to no draws leave no variance to see.
+        return math.log(p_a / p_b), math.hypot(self._error(terms, sides), self._unvisited_error / max(p_a, p_b))
+
+    def free_energy(self) -> tuple[float, float]:
+        """−ln Z and its error."""
+        self._require_sound_weights()
+        return -self.log_z, self._error(self._weights - 1 / len(self._weights), [self._overall])
+
+    def _population(self, mask: np.ndarray, name: str) -> tuple[float, float]:
+        inside = self._support(self._weights * mask, f"the state that {name} mark", FEWEST_DRAWS)
+        outside = self._support(self._weights * ~mask, f"the complement of the state that {name} mark", FEWEST_DRAWS)
+        inside.require()
+        p = inside.total / (inside.total + outside.total)
+        terms = self._weights * (mask - p)
+        if outside.problem is not None and abs(outside.total) * self.ess < FEWEST_DRAWS:
+            # "Nearly always" is an answer even though the few exceptions cannot be measured.
+            return p, math.sqrt(self._variance(terms)) + self._unvisited_error
+        outside.require()
+        sides = [
+            _Support(side.total, side.families, side.unseen * (1 - side.total), None) for side in (inside, outside)
+        ]
+        return p, self._error(terms, sides)
+
+    @property
+    def _unvisited_error(self) -> float:
+        """A region that no draw visits holds less than 3 / ESS, with 95% confidence."""
+        return 3 / self.ess / _Z95
+
+    @cached_property
+    def _overall(self) -> _Support:
+        return self._support(self._weights, "the ensemble", FEWEST_DRAWS)
+
+    def _require_sound_weights(self) -> None:
+        if self.problem is not None:
+            raise UnreliableEstimateError(self.problem)
+
+    def _sides(self, deviations: np.ndarray, subject: str) -> list[_Support]:
+        sides = []
+        for direction, name in ((1, "upper"), (-1, "lower")):
+            terms = self._weights * np.maximum(direction * deviations, 0)
+            sides.append(self._support(terms, f"the {name} side of {subject}", FEWEST_DRAWS_PER_SIDE))
+            sides[-1].require()
+        return sides
+
+    def _support(self, terms: np.ndarray, subject: str, fewest: int) -> _Support:
+        sums = self._by_family(terms)
+        total, families, tail = float(sums.sum()), effective_count(sums), fit_tail(sums)
+        draws = families if self._families is None else effective_count(terms)
+        # Where there are few families each is a whole population, and a quarter of them will do.
+        fewest_families = min(fewest, max(FEWEST_FAMILIES, self._family_count // 4))
+        problem = None
+        if not terms.any():
+            problem = "holds no draw with any weight"
+        elif round(draws, 6) < fewest:
+            problem = f"rests on {draws:.1f} effective draws, and an error bar needs {fewest}"
+        elif round(families, 6) < fewest_families:
+            problem = (
+                f"rests on {families:.1f} independent draws or SMC populations (copies count once), "
+                f"and an error bar needs {fewest_families}"
+            )
+        elif tail.unseen > MAX_UNSEEN_SHARE * total:
+            problem = (
+                f"has a heavy tail (Pareto index {tail.index:.2f}): draws too rare to have been seen would move it"
+            )
+        return _Support(
+            total, families, tail.unseen, problem and f"{subject[0].upper()}{subject[1:]} {problem}. {_REMEDY}"
+        )
+
+    def _error(self, terms: np.ndarray, sides: list[_Support]) -> float:
+        """The standard error of Σ terms, widened so that ± 1.96 errors is a 95% interval."""
+        degrees = min(side.families for side in sides) - 1
+        # Bessel's correction, and the first term of Student's quantile over the normal one.
+        widening = math.sqrt(1 + 1 / degrees) * (1 + (_Z95**2 + 1) / (4 * degrees))
+        return math.hypot(widening * math.sqrt(self._variance(terms)), *(side.unseen / _Z95 for side in sides))
+
+    def _variance(self, terms: np.ndarray) -> float:
+        sums = self._by_family(terms)
+        return float(sums @ sums)
+
+    def _by_family(self, terms: np.ndarray) -> np.ndarray:
+        return terms if self._families is None else np.bincount(self._families, terms)
+
+    def _carried(self, values: np.ndarray) -> np.ndarray:
+        """float64 values, with those of weightless draws replaced by one that counts, so that NaN there is harmless."""
+        values = values.astype(np.float64)
+        values[self._weightless] = values[self._heaviest]
+        return values
+
+    @cached_property
+    def _weightless(self) -> np.ndarray:
+        return np.flatnonzero(self._weights == 0)
+
+    @cached_property
+    def _heaviest(self) -> int:
+        return int(self._weights.argmax())
+
+    def _probes(self) -> Iterator[np.ndarray]:
+        yield self._draws.energies
+        positions = self._draws.positions
+        half = positions.shape[1] // 2
+        for atom in np.linspace(0, half - 1, min(half, _PROBE_DISTANCES), dtype=int):
+            with np.errstate(invalid="ignore", over="ignore"):
+                distances = np.linalg.norm(positions[:, atom] - positions[:, atom + half], axis=1)
+            yield distances
+
+
+class ResampledEstimator(Estimator):
+    """Estimates from equally weighted copies, whose own weights say nothing about Z or about their parent's flaws."""
+
+    def __init__(self, draws: Draws, parent: Estimator, distinct_draws: float) -> None:
+        """`distinct_draws` is Kish's count over the numbers of copies."""
+        super().__init__(draws)
+        # Only numbers are kept, so that the parent's memory can be freed.
+        self._parent_problem = parent.problem
+        self._parent_tail_index = parent.tail_index
+        self._free_energy = None if parent.problem else parent.free_energy()
+        self._largest_ess = min(parent.ess, distinct_draws)
+
+    @property
+    def problem(self) -> str | None:
+        return self._parent_problem or super().problem
+
+    @property
+    def tail_index(self) -> float:
+        return self._parent_tail_index
+
+    @cached_property
+    def ess(self) -> float:
+        return min(super().ess, self._largest_ess)
+
+    def free_energy(self) -> tuple[float, float]:
+        if self._free_energy is None:
+            raise UnreliableEstimateError(self.problem)
+        return self._free_energy

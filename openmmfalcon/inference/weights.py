@@ -1,0 +1,107 @@
+"""Signed importance weights, kept as the log of their size and a sign."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from openmmfalcon.errors import UnreliableEstimateError
+
+# Resampling can use only the positive weights. A negative share of 0.4% can shift a 2% basin by 0.2 kT.
+MAX_NEGATIVE_SHARE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """Weighted conformations. The mean of sign · exp(log_weight) over all n rows is an unbiased estimate of Z.
+
+    Attributes:
+        positions: (n, N, 3) float32, nm.
+        energies: (n,) float64, kJ/mol.
+        log_weights: (n,) float64, the log of each weight's size; −inf for a zero weight.
+        signs: (n,) int8.
+        families: None for independent draws, or (n,) int64 labels. Rows that share a label depend on each other
+            (one SMC population, or copies of one draw); different labels are independent.
+    """
+
+    positions: np.ndarray
+    energies: np.ndarray
+    log_weights: np.ndarray
+    signs: np.ndarray
+    families: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        columns = (self.energies, self.log_weights, self.signs, self.families)
+        if any(column is not None and column.shape != (len(self.positions),) for column in columns):
+            raise ValueError("Every array of Draws needs one entry for each conformation.")
+        if not (self.log_weights < np.inf).all():
+            raise ValueError("A log-weight is NaN or +inf. A draw that cannot be scored takes -inf.")
+
+    def __len__(self) -> int:
+        return len(self.log_weights)
+
+    def family_indices(self) -> np.ndarray:
+        """Each row's family, numbered from 0 without gaps. An independent draw is a family of its own."""
+        if self.families is None:
+            return np.arange(len(self))
+        labels = self.families - self.families.min()
+        if labels.max() > 4 * len(self):
+            return np.unique(labels, return_inverse=True)[1]
+        # Dense labels need no sort.
+        return (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
+
+
+def concatenate(parts: Sequence[Draws]) -> Draws:
+    """Join independent sets of draws for one target, keeping the families of different sets apart."""
+    families = None
+    if any(part.families is not None for part in parts):
+        offsets = np.cumsum([0, *map(len, parts[:-1])])
+        families = np.concatenate([part.family_indices() + offset for part, offset in zip(parts, offsets, strict=True)])
+    return Draws(
+        np.concatenate([part.positions for part in parts]),
+        np.concatenate([part.energies for part in parts]),
+        np.concatenate([part.log_weights for part in parts]),
+        np.concatenate([part.signs for part in parts]),
+        families,
+    )
+
+
+def scaled_weights(log_weights: np.ndarray, signs: np.ndarray | None = None) -> np.ndarray:
+    """Signed float64 weights, divided by the largest size so that none overflows."""
+    largest = log_weights.max()
+    if largest == -np.inf:
+        return np.zeros(len(log_weights))
+    weights = np.subtract(log_weights, largest, dtype=np.float64)
+    np.exp(weights, out=weights)
+    if signs is not None:
+        weights *= signs
+    return weights
+
+
+def effective_count(weights: np.ndarray) -> float:
+    """Kish's (Σw)² / Σw². Weights without a positive sum estimate nothing, and count as 0."""
+    total, squares = weights.sum(), weights @ weights
+    return float(total**2 / squares) if total > 0 and squares > 0 else 0.0
+
+
+def ess_fraction(log_weights: np.ndarray, signs: np.ndarray | None = None) -> float:
+    """Kish's effective count of independent draws as a share of all of them, zero weights included."""
+    return effective_count(scaled_weights(log_weights, signs)) / len(log_weights)
+
+
+def negative_share(log_weights: np.ndarray, signs: np.ndarray) -> float:
+    """Σ|w| over the negative weights, divided by Σ|w| over all."""
+    sizes = scaled_weights(log_weights)
+    total = sizes.sum()
+    return float(sizes[signs < 0].sum() / total) if total > 0 else 0.0
+
+
+def systematic_resample(weights: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """`n` ascending row indices. Row i comes ⌊n·pᵢ⌋ or ⌈n·pᵢ⌉ times, where p is the positive part of the weights."""
+    cumulative = np.cumsum(np.maximum(weights, 0), dtype=np.float64)
+    total = cumulative[-1]
+    if not total > 0:
+        raise UnreliableEstimateError("No draw has a positive weight. Draw more samples, or train for longer.")
+    points = (np.arange(n) + rng.random()) * (total / n)
+    # Rounding must not carry the last point past the last positive weight.
+    return np.searchsorted(cumulative, np.minimum(points, np.nextafter(total, 0)), side="right")
