@@ -1,0 +1,129 @@
+"""Energies and forces from OpenMM's own Contexts."""
+
+import copy
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import openmm
+
+from openmmfalcon.energy import _native
+from openmmfalcon.energy.kernels import Scores
+from openmmfalcon.errors import FalconError
+
+Platform = tuple[str, dict[str, str]]
+REFERENCE: Platform = ("Reference", {})
+_CPU: Platform = ("CPU", {"Threads": "1"})
+_SECONDS_PER_CALL = 0.25  # Ctrl-C is heard between native calls
+# These run the user's own code, which may not be safe on several threads. Plugins' forces appear as plain `Force`.
+_FOREIGN_FORCES = ("PythonForce", "TorchForce", "Force")
+
+
+class ContextPool:
+    """Scores some of a System's forces on one Context for each thread. Safe to call from several threads."""
+
+    def __init__(
+        self, system: openmm.System, forces: Collection[int], parameters: Mapping[str, float], platform: Platform | None
+    ) -> None:
+        """Without a platform, the first finite conformation decides between Reference and CPU by timing them."""
+        self.platform = platform
+        self.seconds = 0.0  # for one conformation, once one has been scored
+        self._system = copy.deepcopy(system)
+        for index in reversed(range(system.getNumForces())):
+            if index not in forces:
+                self._system.removeForce(index)
+        self._parameters = parameters
+        self._particles = system.getNumParticles()
+        self._sites = [i for i in range(self._particles) if system.isVirtualSite(i)]
+        foreign = any(type(force).__name__ in _FOREIGN_FORCES for force in self._system.getForces())
+        self._serial = foreign or is_gpu(platform)
+        self._lock = threading.RLock()
+        self._idle: list[openmm.Context] = []
+
+    def evaluate(self, positions: np.ndarray, with_forces: bool, threads: int) -> Scores:
+        """Float64 energies and forces. Virtual sites are placed by OpenMM, and their forces end on their parents."""
+        positions = positions.astype(np.float64)
+        positions[:, self._sites] = 0.0
+        energies = np.full(len(positions), np.nan)
+        forces = np.full_like(positions, np.nan) if with_forces else None
+        finite = np.isfinite(positions).all((1, 2))
+        if finite.any():
+            self._choose_platform(positions[finite.argmax(), None])
+            with self._borrow(1 if self._serial else min(threads, len(positions))) as contexts:
+                start, size = 0, len(contexts)
+                while start < len(positions):
+                    rows = slice(start, start + size)
+                    began = time.perf_counter()
+                    energies[rows], found = self._run(contexts, positions[rows], with_forces)
+                    if forces is not None:
+                        forces[rows] = found
+                    start += size
+                    size *= 4 if 4 * (time.perf_counter() - began) < _SECONDS_PER_CALL else 1
+        if forces is not None:
+            forces[:, self._sites] = 0.0
+        return energies, forces
+
+    def _calibrate(self, conformation: np.ndarray) -> None:
+        """Sets `platform` and `seconds` from one (1, N, 3) conformation."""
+        names = [openmm.Platform.getPlatform(i).getName() for i in range(openmm.Platform.getNumPlatforms())]
+        candidates = [self.platform] if self.platform else [p for p in (REFERENCE, _CPU) if p[0] in names]
+        timings, failures = [], []
+        for platform in candidates:
+            try:
+                context = self._create(platform)
+            except FalconError as failure:  # a plugin's force may exist on only one platform
+                failures.append(failure)
+                continue
+            timings.append((min(self._time(context, conformation) for _ in range(3)), platform, context))
+        if not timings:
+            raise failures[0]
+        self.seconds, self.platform, context = min(timings, key=lambda timing: timing[0])
+        self._idle.append(context)
+
+    def _choose_platform(self, conformation: np.ndarray) -> None:
+        with self._lock:
+            if self.platform != REFERENCE and not self.seconds:
+                self._calibrate(conformation)
+
+    def _time(self, context: openmm.Context, conformation: np.ndarray) -> float:
+        began = time.perf_counter()
+        self._run([context], conformation, False)
+        return time.perf_counter() - began
+
+    @contextmanager
+    def _borrow(self, count: int) -> Iterator[list[openmm.Context]]:
+        assert self.platform is not None
+        with self._lock if self._serial else nullcontext():
+            with self._lock:
+                contexts = [self._idle.pop() if self._idle else self._create(self.platform) for _ in range(count)]
+            yield contexts
+            # Not reached after an error, which may leave a Context halfway through a step.
+            with self._lock:
+                self._idle += contexts
+
+    def _create(self, platform: Platform) -> openmm.Context:
+        name, properties = platform
+        try:
+            context = openmm.Context(
+                self._system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName(name), properties
+            )
+        except openmm.OpenMMException as error:
+            raise FalconError(
+                f"OpenMM cannot make a Context for this System on its {name} platform: {error}"
+            ) from error
+        for parameter in self._parameters.keys() & set(context.getParameters()):
+            context.setParameter(parameter, self._parameters[parameter])
+        return context
+
+    def _run(self, contexts: list[openmm.Context], positions: np.ndarray, with_forces: bool) -> Scores:
+        addresses = [int(context.this) for context in contexts]
+        try:
+            return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
+        except RuntimeError as error:
+            raise FalconError(f"OpenMM failed to compute an energy: {error}") from error
+
+
+def is_gpu(platform: Platform | None) -> bool:
+    return platform is not None and platform[0] not in (REFERENCE[0], _CPU[0])
