@@ -156,7 +156,13 @@ def _context_positions(context: openmm.Context) -> np.ndarray | None:
 
 
 def _serialize(system: openmm.System) -> str:
-    return _PICKLED_FUNCTION.sub("", openmm.XmlSerializer.serialize(system))
+    try:
+        return _PICKLED_FUNCTION.sub("", openmm.XmlSerializer.serialize(system))
+    except openmm.OpenMMException as error:
+        raise FalconError(
+            f"OpenMM cannot copy this System ({error}) A PythonForce needs a function that can be pickled: "
+            "define it, or its class, at the top level of a module."
+        ) from error
 
 
 def _parameters(context: openmm.Context) -> dict[str, float]:

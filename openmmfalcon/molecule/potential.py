@@ -1,0 +1,139 @@
+"""The few energies that perception needs, from a plain Context."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import openmm
+from openmm import unit
+
+from openmmfalcon.errors import FalconError
+from openmmfalcon.molecule import geometry
+
+# Left out of torsional barriers, so that a clash or a distance restraint is not mistaken for a π bond.
+_NOT_TORSIONAL = (
+    "Nonbonded",
+    "GB",
+    "Amoeba",
+    "LCPO",
+    "HarmonicBond",
+    "CustomBond",
+    "Angle",
+    "Hbond",
+    "Centroid",
+    "RMSD",
+)
+# These may compute in single precision, which a long translation would upset. Plugins have the base class.
+_OPAQUE = ("PythonForce", "TorchForce", "Force")
+_SHAKE = 0.004  # nm
+_MAX_SHAKES = 4
+_FORCE_TOLERANCE = 0.5  # kJ/mol/nm
+_MAX_ITERATIONS = 2000
+
+
+class Potential:
+    """The System's energy, by class of force."""
+
+    def __init__(self, system: openmm.System, parameters: dict[str, float]) -> None:
+        system = copy.deepcopy(system)
+        self._classes = sorted({type(force).__name__ for force in system.getForces()})
+        for force in system.getForces():
+            force.setForceGroup(self._classes.index(type(force).__name__))
+        self._context = make_context(system, parameters)
+
+    def check_invariant(self, positions: np.ndarray) -> None:
+        """Refuse a System whose energy changes when the molecule is moved or turned as a whole."""
+        centred = positions - positions.mean(axis=0)
+        for name in self._classes:
+            shift = np.array([0.6, -0.5, 0.7]) * (2 if name in _OPAQUE else 200)
+            moves = [
+                centred @ geometry.rotation(np.array([1.0, 2.0, 3.0]), 2.0) + shift,
+                centred @ geometry.rotation(np.array([-3.0, 1.0, 1.0]), 4.0) - shift,
+            ]
+            energy, *moved = (self._energy(x, [name]) for x in (positions, *moves))
+            if not math.isfinite(energy):
+                raise FalconError(
+                    f"The energy of the System's {name} is not finite at the start structure. "
+                    "Check for atoms on top of each other, and for NaN among the force's parameters."
+                )
+            if not np.allclose(moved, energy, rtol=1e-6, atol=0.05 if name in _OPAQUE else 1e-3):
+                raise FalconError(
+                    f"The System's {name} depends on where the molecule is or how it is turned, as a position "
+                    "restraint, a wall or an external field does. Remove that force, or restrain distances, angles "
+                    "or torsions within the molecule instead."
+                )
+
+    def barrier(self, positions: np.ndarray, atoms: Sequence[int], moving: Iterable[int], well: float) -> float:
+        """The torsional energy, in kJ/mol, at 90° from `well` over that of the better of `well` and `well` + 180°.
+
+        The `moving` atoms turn rigidly about the torsion's axis.
+        """
+        names = [name for name in self._classes if not any(part in name for part in _NOT_TORSIONAL)]
+        origin, turning = positions[atoms[2]], list(moving)
+        energies = []
+        for quarter in range(4):
+            turn = well + quarter * math.pi / 2 - float(geometry.dihedral(positions, atoms))
+            x = positions.copy()
+            x[turning] = (x[turning] - origin) @ geometry.rotation(origin - x[atoms[1]], turn) + origin
+            energies.append(self._energy(x, names))
+        return min(energies[1::2]) - min(energies[::2])
+
+    def _energy(self, positions: np.ndarray, names: Iterable[str]) -> float:
+        self._context.setPositions(positions)
+        self._context.computeVirtualSites()
+        return energy_of(self._context, groups={self._classes.index(name) for name in names})
+
+
+def make_context(system: openmm.System, parameters: dict[str, float], platform: str = "Reference") -> openmm.Context:
+    """A Context for energies only. One thread keeps it repeatable."""
+    integrator = openmm.VerletIntegrator(0.001)
+    properties = {"Threads": "1"} if platform == "CPU" else {}
+    try:
+        context = openmm.Context(system, integrator, openmm.Platform.getPlatformByName(platform), properties)
+    except openmm.OpenMMException as error:
+        raise FalconError(f"OpenMM cannot make a Context from this System: {error}") from error
+    for name in context.getParameters().keys() & parameters.keys():
+        context.setParameter(name, parameters[name])
+    return context
+
+
+def energy_of(context: openmm.Context, groups: set[int] | int = -1) -> float:
+    state = context.getState(getEnergy=True, groups=groups)
+    return state.getPotentialEnergy().value_in_unit(unit.kilojoule_per_mole)
+
+
+def positions_of(context: openmm.Context) -> np.ndarray:
+    return np.array(context.getState(getPositions=True).getPositions(asNumpy=True).value_in_unit(unit.nanometer))
+
+
+def minimise(system: openmm.System, parameters: dict[str, float], positions: np.ndarray) -> np.ndarray:
+    """A nearby local minimum with the constraints met and the virtual sites placed.
+
+    A minimiser cannot leave a symmetric saddle, such as a planar amine. So the atoms are shaken before each descent,
+    until that gains nothing.
+    """
+    # Constraints become stiff springs, on which L-BFGS converges far sooner than on OpenMM's own penalty.
+    flexible = copy.deepcopy(system)
+    springs = openmm.HarmonicBondForce()
+    while flexible.getNumConstraints():
+        springs.addBond(*flexible.getConstraintParameters(0), 1e6)
+        flexible.removeConstraint(0)
+    flexible.addForce(springs)
+    context = make_context(flexible, parameters, "CPU")
+    rng = np.random.default_rng(0)
+    lowest = math.inf
+    for _ in range(_MAX_SHAKES):
+        context.setPositions(positions + rng.normal(scale=_SHAKE, size=positions.shape))
+        context.computeVirtualSites()
+        openmm.LocalEnergyMinimizer.minimize(context, _FORCE_TOLERANCE, _MAX_ITERATIONS)
+        gain = lowest - energy_of(context)
+        if gain > 0:
+            positions, lowest = positions_of(context), energy_of(context)
+        if not gain > 0.05:
+            break
+    context = make_context(system, parameters)
+    context.setPositions(positions)
+    context.applyConstraints(1e-12)
+    context.computeVirtualSites()
+    return positions_of(context)
