@@ -1,7 +1,7 @@
 """The health of a set of weights and of the model that made them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from openmmfalcon.inference.weights import MAX_NEGATIVE_SHARE
 _SHALLOW_DEPTH = 10
 # The mean of a Pareto law diverges at index 1, and a fit cannot tell 0.9 from that.
 _LARGEST_EXTRAPOLATED_INDEX = 0.9
+# In 19 samples of 20, a Pareto law's largest term is more than a third of the expected one.
+_LARGEST_SHORTFALL = 3
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,17 @@ class Tail:
 
     Attributes:
         index: the variance is infinite above 0.5, and the mean above 1.
+        index_error: its standard error.
         unseen: what terms too rare to have been drawn would add to the sum.
     """
 
     index: float
+    index_error: float
     unseen: float
 
 
-def fit_tail(terms: np.ndarray) -> Tail:
-    """Hill's fit to the largest √n of the n positive terms.
+def fit_tail(terms: np.ndarray, least_depth: int = 0) -> Tail:
+    """Hill's fit to the largest √n of the n positive terms, or to `least_depth` of them if a fifth of n allows.
 
     With sizes x₀ ≥ x₁ ≥ …, a fit of depth m has index k = mean of ln(xᵢ / xₘ) over i < m. It expects the largest term
     at xₘ·mᵏ, and k / (1 − k) times as much again from beyond it.
@@ -35,12 +39,13 @@ def fit_tail(terms: np.ndarray) -> Tail:
     The generalised Pareto fit of PSIS measures excesses over xₘ instead of ratios to it. It therefore reports a heavy
     tail for weights that are all but equal, where a few stand out by too little to matter.
     """
-    depth = math.isqrt(np.count_nonzero(terms > 0))
+    count = int(np.count_nonzero(terms > 0))
+    depth = max(math.isqrt(count), min(count // 5, least_depth))
     if depth < 2:
-        return Tail(math.nan, 0.0)
+        return Tail(math.nan, math.nan, 0.0)
     sizes = np.sort(np.partition(terms, -depth - 1)[-depth - 1 :])[::-1]
     deep, shallow = _hill(sizes), _hill(sizes[: _SHALLOW_DEPTH + 1])
-    return Tail(deep.index, max(deep.unseen, shallow.unseen))
+    return replace(deep, unseen=max(deep.unseen, shallow.unseen))
 
 
 def _hill(sizes: np.ndarray) -> Tail:
@@ -49,7 +54,9 @@ def _hill(sizes: np.ndarray) -> Tail:
     index = float(logs[:-1].mean() - logs[-1])
     # Shrinking keeps the noise of a fit to a handful of terms from passing for a heavy tail.
     k = min(index * depth / (depth + 2), _LARGEST_EXTRAPOLATED_INDEX)
-    return Tail(index, float(sizes[-1] * depth**k * k / (1 - k)))
+    # A group of equally large terms gives a large index too, but the fit then expects a far larger term than any seen.
+    largest = min(sizes[-1] * depth**k, _LARGEST_SHORTFALL * sizes[0])
+    return Tail(index, index / math.sqrt(depth), float(largest * k / (1 - k)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ and the rest. Each side needs enough effective draws and a tail that hides littl
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,14 +20,39 @@ from openmmfalcon.inference.diagnostics import fit_tail
 from openmmfalcon.inference.weights import Draws, effective_count, scaled_weights
 
 FEWEST_DRAWS = 20
-# Each side of a continuous variable's mean has only about a third of the effective draws.
-FEWEST_DRAWS_PER_SIDE = 10
 FEWEST_FAMILIES = 5
+# Beyond this Pareto index a sum converges too slowly for any practical number of draws.
+MAX_TAIL_INDEX = 0.7
+# What a tail may hide, as a share of its sum: with an index above that limit, and with any index.
+HARMLESS_UNSEEN_SHARE = 0.03
 MAX_UNSEEN_SHARE = 0.3
 
 _Z95 = 1.96
 _PROBE_DISTANCES = 8
 _REMEDY = "Draw more samples, train for longer, or sample with refine=True."
+
+
+@dataclass(frozen=True)
+class _Standard:
+    """What a sum of weighted terms is held to.
+
+    Attributes:
+        fewest: effective draws.
+        depth: terms in the tail fit, at least, where there are enough.
+        leeway: standard errors by which the tail index may pass its limit.
+    """
+
+    fewest: int
+    depth: int
+    leeway: float
+
+
+# A heavy tail overall means a region that the model all but misses, which can bias any estimate.
+_WHOLE = _Standard(FEWEST_DRAWS, depth=80, leeway=-1)
+_STATE = replace(_WHOLE, leeway=1)
+# One side of a continuous variable's mean has about a third of the effective draws. Its terms reach down to zero,
+# so that their bulk can pass for a heavy tail, and only what the tail may hide is judged.
+_SIDE = _Standard(FEWEST_DRAWS // 2, depth=0, leeway=math.inf)
 
 
 @dataclass(frozen=True)
@@ -49,6 +74,10 @@ class _Support:
     def require(self) -> None:
         if self.problem is not None:
             raise UnreliableEstimateError(self.problem)
+
+    def acting_by(self, slope: float) -> "_Support":
+        """With `unseen` in the units of an estimate that changes with the sum at this slope."""
+        return replace(self, unseen=self.unseen * slope)
 
 
 class Estimator:
@@ -82,7 +111,7 @@ class Estimator:
 
     @property
     def tail_index(self) -> float:
-        return fit_tail(self._by_family(self._weights)).index
+        return fit_tail(self._by_family(self._weights), _WHOLE.depth).index
 
     @cached_property
     def ess(self) -> float:
@@ -125,14 +154,12 @@ class Estimator:
     def free_energy_difference(self, a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
         """−ln(p_b / p_a) and its error, for (n,) boolean masks that may overlap."""
         self._require_sound_weights()
-        states = [
-            self._support(self._weights * mask, f"state {name}", FEWEST_DRAWS) for name, mask in (("a", a), ("b", b))
-        ]
+        states = [self._support(self._weights * a, "State a"), self._support(self._weights * b, "State b")]
         for state in states:
             state.require()
         p_a, p_b = (state.total for state in states)
         terms = self._weights * (b / p_b - a / p_a)
-        sides = [_Support(1.0, state.families, state.unseen / state.total, None) for state in states]
+        sides = [state.acting_by(1 / state.total) for state in states]
         # Masks that differ in next to no draws leave no variance to see.
         return math.log(p_a / p_b), math.hypot(self._error(terms, sides), self._unvisited_error / max(p_a, p_b))
 
@@ -142,8 +169,8 @@ class Estimator:
         return -self.log_z, self._error(self._weights - 1 / len(self._weights), [self._overall])
 
     def _population(self, mask: np.ndarray, name: str) -> tuple[float, float]:
-        inside = self._support(self._weights * mask, f"the state that {name} mark", FEWEST_DRAWS)
-        outside = self._support(self._weights * ~mask, f"the complement of the state that {name} mark", FEWEST_DRAWS)
+        inside = self._support(self._weights * mask, f"The state where {name} are true")
+        outside = self._support(self._weights * ~mask, f"The state where {name} are false")
         inside.require()
         p = inside.total / (inside.total + outside.total)
         terms = self._weights * (mask - p)
@@ -151,10 +178,7 @@ class Estimator:
             # "Nearly always" is an answer even though the few exceptions cannot be measured.
             return p, math.sqrt(self._variance(terms)) + self._unvisited_error
         outside.require()
-        sides = [
-            _Support(side.total, side.families, side.unseen * (1 - side.total), None) for side in (inside, outside)
-        ]
-        return p, self._error(terms, sides)
+        return p, self._error(terms, [inside.acting_by(1 - p), outside.acting_by(p)])
 
     @property
     def _unvisited_error(self) -> float:
@@ -163,7 +187,7 @@ class Estimator:
 
     @cached_property
     def _overall(self) -> _Support:
-        return self._support(self._weights, "the ensemble", FEWEST_DRAWS)
+        return self._support(self._weights, "The ensemble", _WHOLE)
 
     def _require_sound_weights(self) -> None:
         if self.problem is not None:
@@ -173,40 +197,38 @@ class Estimator:
         sides = []
         for direction, name in ((1, "upper"), (-1, "lower")):
             terms = self._weights * np.maximum(direction * deviations, 0)
-            sides.append(self._support(terms, f"the {name} side of {subject}", FEWEST_DRAWS_PER_SIDE))
+            sides.append(self._support(terms, f"The {name} side of {subject}", _SIDE))
             sides[-1].require()
         return sides
 
-    def _support(self, terms: np.ndarray, subject: str, fewest: int) -> _Support:
+    def _support(self, terms: np.ndarray, subject: str, standard: _Standard = _STATE) -> _Support:
         sums = self._by_family(terms)
-        total, families, tail = float(sums.sum()), effective_count(sums), fit_tail(sums)
+        total, families, tail = float(sums.sum()), effective_count(sums), fit_tail(sums, standard.depth)
         draws = families if self._families is None else effective_count(terms)
         # Where there are few families each is a whole population, and a quarter of them will do.
-        fewest_families = min(fewest, max(FEWEST_FAMILIES, self._family_count // 4))
-        problem = None
+        fewest_families = min(standard.fewest, max(FEWEST_FAMILIES, self._family_count // 4))
+        heavy = tail.index > MAX_TAIL_INDEX + standard.leeway * tail.index_error
         if not terms.any():
-            problem = "holds no draw with any weight"
-        elif round(draws, 6) < fewest:
-            problem = f"rests on {draws:.1f} effective draws, and an error bar needs {fewest}"
+            flaw = "holds no draw with any weight"
+        elif round(draws, 6) < standard.fewest:
+            flaw = f"rests on {draws:.1f} effective draws, and an error bar needs {standard.fewest}"
         elif round(families, 6) < fewest_families:
-            problem = (
+            flaw = (
                 f"rests on {families:.1f} independent draws or SMC populations (copies count once), "
                 f"and an error bar needs {fewest_families}"
             )
-        elif tail.unseen > MAX_UNSEEN_SHARE * total:
-            problem = (
-                f"has a heavy tail (Pareto index {tail.index:.2f}): draws too rare to have been seen would move it"
-            )
-        return _Support(
-            total, families, tail.unseen, problem and f"{subject[0].upper()}{subject[1:]} {problem}. {_REMEDY}"
-        )
+        elif tail.unseen > (HARMLESS_UNSEEN_SHARE if heavy else MAX_UNSEEN_SHARE) * total:
+            flaw = f"has a heavy tail (Pareto index {tail.index:.2f}): draws too rare to have been seen would move it"
+        else:
+            return _Support(total, families, tail.unseen, None)
+        return _Support(total, families, tail.unseen, f"{subject} {flaw}. {_REMEDY}")
 
     def _error(self, terms: np.ndarray, sides: list[_Support]) -> float:
         """The standard error of Σ terms, widened so that ± 1.96 errors is a 95% interval."""
         degrees = min(side.families for side in sides) - 1
         # Bessel's correction, and the first term of Student's quantile over the normal one.
         widening = math.sqrt(1 + 1 / degrees) * (1 + (_Z95**2 + 1) / (4 * degrees))
-        return math.hypot(widening * math.sqrt(self._variance(terms)), *(side.unseen / _Z95 for side in sides))
+        return math.hypot(widening * math.sqrt(self._variance(terms)), *(side.unseen for side in sides))
 
     def _variance(self, terms: np.ndarray) -> float:
         sums = self._by_family(terms)

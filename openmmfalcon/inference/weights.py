@@ -55,8 +55,12 @@ def concatenate(parts: Sequence[Draws]) -> Draws:
     """Join independent sets of draws for one target, keeping the families of different sets apart."""
     families = None
     if any(part.families is not None for part in parts):
+        labels = [part.family_indices() for part in parts]
+        sizes = np.array([len(label) / (label.max() + 1) for label in labels])
+        # Small families are pooled to the size of the largest, which would otherwise look like a heavy tail.
+        pools = (sizes.max() / sizes).round().astype(np.int64)
         offsets = np.cumsum([0, *map(len, parts[:-1])])
-        families = np.concatenate([part.family_indices() + offset for part, offset in zip(parts, offsets, strict=True)])
+        families = np.concatenate([labels[i] // pools[i] + offsets[i] for i in range(len(parts))])
     return Draws(
         np.concatenate([part.positions for part in parts]),
         np.concatenate([part.energies for part in parts]),

@@ -59,7 +59,8 @@ class ModelCache:
         with ExitStack() as stack:
             with suppress(OSError, NotImplementedError):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-                lock = filelock.FileLock(self.path.with_suffix(".lock"))
+                # A soft lock is a file's mere existence, which outlives a job killed on another host.
+                lock = filelock.FileLock(self.path.with_suffix(".lock"), fallback_to_soft=False)
                 try:
                     stack.enter_context(lock.acquire(blocking=False))
                 except filelock.Timeout:

@@ -46,7 +46,7 @@ class Progress:
         if fraction > 0:
             status += f", {tqdm.format_interval((now - self._start) * (1 - fraction) / fraction)} left"
         if not self._shown and _is_watched() and not _is_silenced(logging.INFO):
-            layout = "{desc}: {percentage:3.0f}%|{bar}|{postfix}"
+            layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
             self._bar = tqdm(desc=self._description, total=1.0, bar_format=layout, dynamic_ncols=True)
         self._shown = True
         if self._bar is None:
