@@ -87,7 +87,8 @@ struct Operand {
 
 template <class Op, int kConstants>
 FALCON_INLINE void execute(const Instruction& instruction, float* const* places, const float* constants, Table table) {
-    if constexpr (kConstants < (1 << Op::kArity)) {
+    // Constants were folded beforehand, so some operand always varies.
+    if constexpr (kConstants < (1 << Op::kArity) - 1) {
         const Operand<true, (kConstants & 1) != 0> a(instruction.operands[0], places, constants);
         const Operand<(Op::kArity > 1), (kConstants & 2) != 0> b(instruction.operands[1], places, constants);
         const Operand<(Op::kArity > 2), (kConstants & 4) != 0> c(instruction.operands[2], places, constants);
@@ -104,10 +105,10 @@ FALCON_INLINE void run_term(const Stage& stage, float* const* places, const floa
     case 8 * op::name##_number + bits:                                  \
         execute<op::name, bits>(instruction, places, constants, table); \
         break;
-#define X(name, arity, formula)                                                                           \
-    VARIANT(name, 0)                                                                                      \
-    VARIANT(name, 1) VARIANT(name, 2) VARIANT(name, 3) VARIANT(name, 4) VARIANT(name, 5) VARIANT(name, 6) \
-        VARIANT(name, 7)
+#define X(name, arity, formula) \
+    VARIANT(name, 0)            \
+    VARIANT(name, 1)            \
+    VARIANT(name, 2) VARIANT(name, 3) VARIANT(name, 4) VARIANT(name, 5) VARIANT(name, 6) VARIANT(name, 7)
             FALCON_OPERATIONS(X)
 #undef X
 #undef VARIANT
@@ -209,6 +210,7 @@ void Kernel::evaluate(const Real* positions, std::size_t count, double* energies
     for (const Stage* stage : stages) {
         registers = std::max(registers, stage->registers);
         columns = std::max(columns, stage->slot_columns);
+        if (stage->slots_needed > (forces ? 2 * slots : slots)) throw std::out_of_range("a stage names a missing slot");
     }
     Tasks tasks(blocks);
     in_parallel(std::min(threads, blocks), [&](std::size_t) {

@@ -11,7 +11,7 @@
 namespace falcon {
 
 // Conformations in a block: enough vectors to hide the cost of dispatch, few enough to stay in the L1 cache.
-constexpr std::size_t kLanes = 64;
+constexpr std::size_t kLanes = 128;
 
 // A slot holds one float for each conformation of the block. The first slots have fixed meanings.
 constexpr std::size_t kEnergySlot = 0;
@@ -38,6 +38,7 @@ struct Stage {
     std::vector<std::uint32_t> slots;  // (terms, slot_columns)
     std::vector<float> constants;      // (terms, constant_columns)
     std::vector<float> table;          // what `lookup` reads
+    std::size_t slots_needed = 0;
 };
 
 // Stages run in order on zeroed slots. The energy's derivative by slot s is expected in slot `slots` + s.

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "context_loop.h"
@@ -32,6 +33,7 @@ Stage make_stage(const std::vector<std::array<std::uint16_t, 5>>& instructions, 
                 to_vector(constants),
                 to_vector(table)};
     for (const auto& row : instructions) stage.instructions.push_back({row[0], row[1], {row[2], row[3], row[4]}});
+    for (const std::size_t slot : stage.slots) stage.slots_needed = std::max(stage.slots_needed, slot + 1);
     return stage;
 }
 

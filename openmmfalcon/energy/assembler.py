@@ -25,7 +25,11 @@ def assemble(terms: int, outputs: Sequence[tuple[Node, Node]]) -> _native.Stage:
     # Each addition is one instruction, so it is safe for two columns of a term to name the same slot.
     additions = [(slot, _sum(value, slot)) for slot, value in outputs]
     nodes = ancestry([node for _, (_, arguments) in additions for node in arguments], operands)
-    program = [(node, chosen[node]) for node in nodes if node.args] + additions
+    # In order of depth, neighbouring instructions are independent, and the processor can overlap them.
+    depth: dict[Node, int] = {}
+    for node in sorted(nodes, key=lambda node: bool(node.args)):
+        depth[node] = 1 + max(depth[argument] for argument in chosen[node][1]) if node.args else 0
+    program = [(node, chosen[node]) for node in sorted(nodes, key=depth.__getitem__) if node.args] + additions
     slots = [node for node in nodes if node.op == "slot"]
     constants = [node for node in nodes if node.is_constant]
 

@@ -9,8 +9,8 @@ from openmmfalcon.energy.kernels import Scores
 _ENERGY_TOLERANCE = 0.005  # kJ/mol
 _FORCE_TOLERANCE = 1.0  # kJ/(mol nm), about a thousandth of a thermal force
 _RELATIVE_FORCE_TOLERANCE = 2e-3
-_ROUNDING = 3e-7  # a few units in the last place of a float32
-_CONCLUSIVE = 0.1  # kJ/mol: agreement proves little where rounding alone could exceed this
+_ROUNDING = 1.5e-7  # about one unit in the last place of a float32
+_CONCLUSIVE = 0.25  # kJ/mol: agreement proves little where rounding alone could exceed this
 _CLASH_ALLOWANCE = 100.0
 
 
@@ -32,8 +32,8 @@ def compare(positions: np.ndarray, found: Scores, expected: Scores) -> Verdict:
         bearing = np.ma.masked_array(positions, np.broadcast_to(~true_forces.any(2, keepdims=True), positions.shape))
         extent = np.ma.filled(bearing.ptp(axis=1).max(axis=1), 0.0)
         pull = np.linalg.norm(true_forces, axis=(1, 2))
-        tolerance = _ENERGY_TOLERANCE + _ROUNDING * (3 * np.abs(true_energies) + extent * pull / 2)
-        sound = tolerance < _CONCLUSIVE
+        tolerance = _ENERGY_TOLERANCE + _ROUNDING * extent * pull
+        sound = (tolerance < _CONCLUSIVE) & np.isfinite(true_energies)
         error = np.abs(energies - true_energies)
         # Overflow in a clash is no disagreement: the Context redoes such conformations.
         wrong = np.where(sound, ~(error <= tolerance), np.isfinite(error) & (error > _CLASH_ALLOWANCE * tolerance))

@@ -17,8 +17,9 @@ Platform = tuple[str, dict[str, str]]
 REFERENCE: Platform = ("Reference", {})
 _CPU: Platform = ("CPU", {"Threads": "1"})
 _SECONDS_PER_CALL = 0.25  # Ctrl-C is heard between native calls
-# These run the user's own code, which may not be safe on several threads. Plugins' forces appear as plain `Force`.
-_FOREIGN_FORCES = ("PythonForce", "TorchForce", "Force")
+# These run the user's own code, which may not be safe on several threads. Plugins' forces appear as plain `Force`,
+# and the last two can hold any other force.
+_FOREIGN_FORCES = ("PythonForce", "TorchForce", "Force", "CustomCVForce", "ATMForce")
 
 
 class ContextPool:
@@ -30,7 +31,7 @@ class ContextPool:
         """Without a platform, the first finite conformation decides between Reference and CPU by timing them."""
         self.platform = platform
         self.seconds = 0.0  # for one conformation, once one has been scored
-        self._system = copy.deepcopy(system)
+        self._system = private_copy(system)
         for index in reversed(range(system.getNumForces())):
             if index not in forces:
                 self._system.removeForce(index)
@@ -64,6 +65,11 @@ class ContextPool:
         if forces is not None:
             forces[:, self._sites] = 0.0
         return energies, forces
+
+    def validate(self) -> None:
+        """Raises `FalconError` with OpenMM's own complaint if the forces are malformed."""
+        with self._borrow(1):
+            pass
 
     def _calibrate(self, conformation: np.ndarray) -> None:
         """Sets `platform` and `seconds` from one (1, N, 3) conformation."""
@@ -123,6 +129,16 @@ class ContextPool:
             return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
         except RuntimeError as error:
             raise FalconError(f"OpenMM failed to compute an energy: {error}") from error
+
+
+def private_copy(system: openmm.System) -> openmm.System:
+    try:
+        return copy.deepcopy(system)
+    except openmm.OpenMMException as error:
+        raise FalconError(
+            f"The System cannot be copied: {error} Give a PythonForce a function defined at the top level of a module, "
+            "or a functools.partial of one."
+        ) from error
 
 
 def is_gpu(platform: Platform | None) -> bool:

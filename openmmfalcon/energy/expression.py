@@ -60,6 +60,8 @@ class Node:
     args: tuple[Node, ...]
     data: Any
 
+    __array_ufunc__ = None  # array * node is a node
+
     @property
     def is_constant(self) -> bool:
         return self.op == "constant"

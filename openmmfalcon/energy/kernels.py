@@ -22,21 +22,22 @@ Scores = tuple[np.ndarray, np.ndarray | None]
 
 
 class Kernels:
-    """Programs for each force of the System that has a kernel. They are not checked here."""
+    """Programs for as many of the given forces as can have one. They are not checked here."""
 
-    def __init__(self, system: openmm.System, parameters: Mapping[str, float], enabled: bool = True) -> None:
+    def __init__(self, system: openmm.System, forces: Iterable[int], parameters: Mapping[str, float]) -> None:
         self.instruction_set = _native.INSTRUCTION_SETS[0]
         self._particles = system.getNumParticles()
         masses = np.array([plain(system.getParticleMass(i)) for i in range(self._particles)])
         free_slots = itertools.count(_native.POSITION_SLOT + 3 * self._particles)
         lowered = {}
+        self._sites = None
         # A virtual site that only OpenMM can place leaves every force to it.
         with contextlib.suppress(FalconError):
             self._sites = VirtualSites(system)
-            for index, force in enumerate(system.getForces() if enabled else []):
+            for index in forces:
                 scope = Scope(masses, free_slots, parameters)
                 with contextlib.suppress(NoKernelError):
-                    lower(force, scope)
+                    lower(system.getForce(index), scope)
                     lowered[index] = [stage for stage in scope.stages if stage.terms]
         self._slots = next(free_slots)
         self._programs = {index: self._compile(stages) for index, stages in lowered.items()}
@@ -55,7 +56,7 @@ class Kernels:
                 stages, self._particles, self._slots, placed, with_forces, threads, self.instruction_set
             )
 
-        if not stages or not self._sites.count:
+        if self._sites is None or not self._sites.count:
             return run(positions)
         with torch.inference_mode(False), torch.set_grad_enabled(with_forces):
             given = torch.tensor(positions, requires_grad=with_forces)

@@ -12,10 +12,14 @@ from openmmfalcon.energy.stage import Scope, parameter_names
 from openmmfalcon.energy.tables import tabulated
 
 
+def may_have_kernel(force: openmm.Force) -> bool:
+    if isinstance(force, openmm.CustomCVForce):
+        return all(may_have_kernel(force.getCollectiveVariable(i)) for i in range(force.getNumCollectiveVariables()))
+    return type(force) in _WRITERS and not force.usesPeriodicBoundaryConditions()
+
+
 def lower(force: openmm.Force, scope: Scope) -> None:
-    """Appends the force's stages to the scope's, or raises `NoKernelError`."""
-    if type(force) not in _WRITERS or force.usesPeriodicBoundaryConditions():
-        raise NoKernelError(type(force).__name__)
+    """Appends the force's stages to the scope's, or raises `NoKernelError`. OpenMM must have accepted the force."""
     defaults, functions = {}, {}
     if hasattr(force, "getNumGlobalParameters"):
         names = parameter_names(force, "Global")

@@ -1,6 +1,5 @@
-"""Batched energies and forces: kernels for the forces that have one that the Context confirms, Contexts for the rest."""
+"""Batched energies and forces: from kernels where the Context confirms them, and otherwise from Contexts."""
 
-import copy
 import threading
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.energy.checking import compare
-from openmmfalcon.energy.contexts import REFERENCE, ContextPool, Platform, is_gpu
+from openmmfalcon.energy.contexts import REFERENCE, ContextPool, Platform, is_gpu, private_copy
 from openmmfalcon.energy.kernels import Kernels, Scores
+from openmmfalcon.energy.lowering import may_have_kernel
 from openmmfalcon.errors import FalconError
 
 _CHECKED_ROWS = 2
@@ -48,13 +48,18 @@ class Scorer:
     ) -> None:
         if mode not in ("auto", "context"):
             raise FalconError(f'energy must be "auto" or "context", not {mode!r}.')
-        self._system = copy.deepcopy(system)
+        self._system = private_copy(system)
         self._parameters = dict(parameters or {})
         self._platform = platform if is_gpu(platform) else None
         self._lock = threading.Lock()
         self._demoted: list[int] = []
-        self._kernels = Kernels(self._system, self._parameters, enabled=mode == "auto")
-        self._split = self._divide(self._kernels.forces)
+        fast = [i for i, force in enumerate(self._system.getForces()) if mode == "auto" and may_have_kernel(force)]
+        self._split = self._divide(fast)
+        if self._split.authority:
+            self._split.authority.validate()
+        self._kernels = Kernels(self._system, fast, self._parameters)
+        if self._kernels.forces != fast:
+            self._split = self._divide(self._kernels.forces)
         self._checked = False
         if positions is not None:
             start = np.asarray(positions, dtype=np.float64)[None]
@@ -101,37 +106,40 @@ class Scorer:
 
         Of more than 16 conformations, it takes the 8 lowest in energy and 8 evenly spaced ones.
         """
-        split = self._split
-        if not split.authority and not self._demoted:
+        if not self._split.fast and not self._demoted:
             return True
         rows = _sample_rows(energies.detach().numpy(), _AUDITED_ROWS)
-        chosen = positions.detach().numpy()[rows].astype(np.float64)
-        threads = torch.get_num_threads()
-        found = energies.detach().numpy()[rows]
-        expected = split.authority.evaluate(chosen, True, threads) if split.authority else _zeros(chosen)
-        total = _sum(expected, split.remainder.evaluate(chosen, True, threads)) if split.remainder else expected
-        if compare(chosen, (found, None), total).agrees:
-            return True
+        chosen = positions.detach()[rows]
         with self._lock:
-            if split is self._split and not self._agrees(split.fast, chosen, False, expected):
-                self._demote(chosen, with_forces=False)
-        return False
+            split = self._split
+            if split.authority:
+                batch = chosen.double().numpy()
+                if not self._agrees(split.fast, batch, False, split.authority.evaluate(batch, True, 1)):
+                    self._demote(batch, with_forces=False)
+                    return False
+        # The energies may date from before a demotion. Scoring again helps only if the Context repeats itself.
+        present = self.energies(chosen, 1)
+        return _match(energies.detach()[rows], present) or not _match(self.energies(chosen, 1), present)
 
     def _score(self, positions: Tensor, with_forces: bool, threads: int | None, exact: bool) -> Scores:
         batch = positions.detach().contiguous().numpy()
         threads = threads or torch.get_num_threads()
         self._check_once(batch)
         split = self._split
-        size = threads * max(256, _PAIRS_PER_CALL // batch.shape[1] ** 2)
+        size = threads * max(512, _PAIRS_PER_CALL // batch.shape[1] ** 2)
         if len(batch) <= size:
             return self._score_part(split, batch, with_forces, threads, exact)
-        energies, forces = np.empty(len(batch)), np.empty_like(batch) if with_forces else None
+        scores = _allocate(batch, with_forces)
         for start in range(0, len(batch), size):
             rows = slice(start, start + size)
-            _store((energies, forces), rows, self._score_part(split, batch[rows], with_forces, threads, exact))
-        return energies, forces
+            _store(scores, rows, self._score_part(split, batch[rows], with_forces, threads, exact))
+        return scores
 
     def _score_part(self, split: _Split, batch: np.ndarray, with_forces: bool, threads: int, exact: bool) -> Scores:
+        if split.remainder and not split.fast:
+            scores = _allocate(batch, with_forces)
+            _store(scores, slice(None), split.remainder.evaluate(batch, with_forces, threads))
+            return scores
         energies, forces = scores = self._kernels.evaluate(split.fast, batch, with_forces, threads)
         if exact and split.authority:
             finite = np.isfinite(energies)
@@ -200,8 +208,13 @@ def _sample_rows(energies: np.ndarray, count: int) -> np.ndarray:
     return np.union1d(lowest, np.linspace(0, len(energies) - 1, count // 2).astype(int))
 
 
-def _zeros(positions: np.ndarray) -> Scores:
-    return np.zeros(len(positions)), np.zeros_like(positions)
+def _match(a: Tensor, b: Tensor) -> bool:
+    finite = a.isfinite() & b.isfinite()
+    return torch.allclose(a[finite].double(), b[finite], rtol=1e-5, atol=0.01)
+
+
+def _allocate(batch: np.ndarray, with_forces: bool) -> Scores:
+    return np.empty(len(batch)), np.empty_like(batch) if with_forces else None
 
 
 def _sum(a: Scores, b: Scores) -> Scores:
