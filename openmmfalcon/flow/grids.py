@@ -12,7 +12,7 @@ from openmmfalcon.errors import FalconError
 _SMALLEST_NOISE = 1e-3
 _EDM_POWER = 7
 
-# Each takes f = i / N to the noise level 1 − tᵢ.
+# Each takes f = i / N to a noise level that falls from 1 to 0, or nearly.
 _NOISE_LEVELS: dict[str, Callable[[Tensor], Tensor]] = {
     "uniform": lambda f: 1 - f,
     "edm": lambda f: (1 + f * (_SMALLEST_NOISE ** (1 / _EDM_POWER) - 1)) ** _EDM_POWER,
@@ -34,5 +34,4 @@ def time_grid(steps: int, kind: str = "uniform") -> Tensor:
     if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1:
         raise FalconError(f"The number of steps must be a whole number of at least 1, not {steps!r}.")
     times = 1 - _NOISE_LEVELS[kind](torch.linspace(0, 1, steps + 1, dtype=torch.float64))
-    times[-1] = 1
-    return times.float()
+    return (times / times[-1]).float()

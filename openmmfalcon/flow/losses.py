@@ -8,12 +8,15 @@ w = 1. If the points were picked from uniform ones with probabilities ∝ g, div
 data c must be 0.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from openmmfalcon.errors import FalconError
 from openmmfalcon.flow.jumps import FlowMap
 from openmmfalcon.flow.networks import Network
+from openmmfalcon.flow.spaces import Space
 
 OBJECTIVES = ("additive", "meanflow")
 
@@ -62,6 +65,17 @@ def cycle_loss(network: Network, x: Tensor, s: Tensor, t: Tensor, u: Tensor, wei
     return weights * (length * (u - network(x + length * u, t, s))).square().sum(1)
 
 
+def sample_paths(space: Space, data: Tensor, s: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """x and v at the times `s` (B,) on two antithetic paths to each point of `data`, as (2, B, d)."""
+    z = space.sample(len(data), generator)
+    v = torch.stack([space.displacement(start, data) for start in (z, space.mirror(z, data))])
+    return data - (1 - s)[:, None] * v, v
+
+
+def _both_paths(x: Tensor, v: Tensor, *per_point: Tensor) -> list[Tensor]:
+    return [x.flatten(0, 1), v.flatten(0, 1), *(values.repeat(2) for values in per_point)]
+
+
 def falcon_loss(
     flow_map: FlowMap,
     data: Tensor,
@@ -71,30 +85,32 @@ def falcon_loss(
     control: Tensor | None = None,
     objective: str = "additive",
     cycle_weight: float = 10.0,
-    jump_share: float = 0.25,
+    jump_weight: float = 1.0,
+    jump_share: float = 0.5,
 ) -> Tensor:
-    """The training loss of a batch `data` (B, d), per sample and coordinate, up to a constant.
+    """flow matching + `jump_weight` · `objective` + `cycle_weight` · cycle, per coordinate and up to a constant.
 
-    A share `jump_share` of the batch trains finite jumps, by `objective` and the cycle loss, and the rest trains the
-    velocity by flow matching. `weights` and `control` have shape (B,), and default to 1 and 0.
+    Each term is a mean over the batch `data` (B, d), but the two costly ones use only its first `jump_share`.
+    `weights` and `control` have shape (B,), and default to 1 and 0.
     """
     if objective not in OBJECTIVES:
         raise FalconError(f"There is no objective {objective!r}. Choose one of: {', '.join(OBJECTIVES)}.")
     network, space, n = flow_map.network, flow_map.space, len(data)
     weights = data.new_ones(n) if weights is None else weights
     control = data.new_zeros(n) if control is None else control
-    jumps = round(jump_share * n)
-    s, t = sample_time_pairs(jumps, generator)
-    instants = torch.rand(n - jumps, generator=generator, dtype=s.dtype, device=s.device)
-    v = space.displacement(space.sample(n, generator), data)
-    x = data - (1 - torch.cat([s, instants]))[:, None] * v
 
-    matching = flow_matching_loss(network, x[jumps:], v[jumps:], instants, weights[jumps:], control[jumps:])
-    x, v, weights, control = x[:jumps], v[:jumps], weights[:jumps], control[:jumps]
-    u = network(x, s, t)
+    s = torch.rand(n, generator=generator, dtype=data.dtype, device=data.device)
+    x, v = sample_paths(space, data, s, generator)
+    matching = flow_matching_loss(network, *_both_paths(x, v, s, weights, control))
+
+    jumps = math.ceil(jump_share * n)
+    weights, control = weights[:jumps], control[:jumps]
+    s, t = sample_time_pairs(jumps, generator)
+    x, v = sample_paths(space, data[:jumps], s, generator)
+    u = network(x[0], s, t)
     if objective == "additive":
-        jumping = additive_loss(network, x, s, t, u, weights)
+        jumping = additive_loss(network, x[0], s, t, u, weights)
     else:
-        jumping = meanflow_loss(network, x, v, s, t, weights, control)
-    cycle = cycle_loss(network, x, s, t, u, weights)
-    return (matching.sum() + jumping.sum() + cycle_weight * cycle.sum()) / data.numel()
+        jumping = meanflow_loss(network, *_both_paths(x, v, s, t, weights, control))
+    cycle = cycle_loss(network, x[0], s, t, u, weights)
+    return (matching.mean() + jump_weight * jumping.mean() + cycle_weight * cycle.mean()) / data.shape[1]

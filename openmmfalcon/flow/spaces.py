@@ -15,6 +15,9 @@ class Space(Protocol):
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
         """`n` draws from p₀, on the generator's device."""
 
+    def mirror(self, z: Tensor, data: Tensor) -> Tensor:
+        """The antithetic partners of base draws `z` that are paired with `data`. They too follow p₀."""
+
     def log_density(self, z: Tensor) -> Tensor:
         """ln p₀(z), of shape (B,)."""
 
@@ -35,6 +38,9 @@ class Torus(nn.Module):
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
         z = torch.empty(n, self.dimension, dtype=torch.float32, device=generator.device)
         return z.uniform_(-math.pi, math.pi, generator=generator)
+
+    def mirror(self, z: Tensor, data: Tensor) -> Tensor:
+        return self.wrap(2 * data - z)
 
     def log_density(self, z: Tensor) -> Tensor:
         return z.new_full([z.shape[0]], -self.dimension * math.log(2 * math.pi))
