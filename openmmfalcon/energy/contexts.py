@@ -31,7 +31,7 @@ class ContextPool:
         """Without a platform, the first finite conformation decides between Reference and CPU by timing them."""
         self.platform = platform
         self.seconds = 0.0  # for one conformation, once one has been scored
-        self._system = private_copy(system)
+        self._system = copy.deepcopy(system)
         for index in reversed(range(system.getNumForces())):
             if index not in forces:
                 self._system.removeForce(index)
@@ -129,16 +129,6 @@ class ContextPool:
             return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
         except RuntimeError as error:
             raise FalconError(f"OpenMM failed to compute an energy: {error}") from error
-
-
-def private_copy(system: openmm.System) -> openmm.System:
-    try:
-        return copy.deepcopy(system)
-    except openmm.OpenMMException as error:
-        raise FalconError(
-            f"The System cannot be copied: {error} Give a PythonForce a function defined at the top level of a module, "
-            "or a functools.partial of one."
-        ) from error
 
 
 def is_gpu(platform: Platform | None) -> bool:

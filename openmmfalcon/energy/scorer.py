@@ -1,5 +1,6 @@
 """Batched energies and forces: from kernels where the Context confirms them, and otherwise from Contexts."""
 
+import copy
 import threading
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.energy.checking import compare
-from openmmfalcon.energy.contexts import REFERENCE, ContextPool, Platform, is_gpu, private_copy
+from openmmfalcon.energy.contexts import REFERENCE, ContextPool, Platform, is_gpu
 from openmmfalcon.energy.kernels import Kernels, Scores
 from openmmfalcon.energy.lowering import may_have_kernel
 from openmmfalcon.errors import FalconError
@@ -48,7 +49,7 @@ class Scorer:
     ) -> None:
         if mode not in ("auto", "context"):
             raise FalconError(f'energy must be "auto" or "context", not {mode!r}.')
-        self._system = private_copy(system)
+        self._system = copy.deepcopy(system)
         self._parameters = dict(parameters or {})
         self._platform = platform if is_gpu(platform) else None
         self._lock = threading.Lock()
