@@ -191,7 +191,9 @@ def run_reference(
     molecule = dynamics.molecule
     temperatures = _ladder(molecule, temperature, system.getNumParticles())
     walkers = [Walker(label, dynamics.start[0].copy(), dynamics.start[1]) for label in range(len(temperatures))]
-    history, been_hottest, round_trips = [], set(), 0
+    history: list[tuple[np.ndarray, float, int]] = []
+    been_hottest: set[int] = set()
+    round_trips = 0
     deadline = time.process_time() + seconds
     while time.process_time() < deadline or len(history) < 2 * _BLOCKS:
         for rung, walker in enumerate(walkers):
