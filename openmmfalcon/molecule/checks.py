@@ -14,7 +14,7 @@ from openmmfalcon.molecule.graph import Pair
 
 MAX_PARTICLES = 500
 LARGEST_RING = 8
-_IMPLICIT_SOLVENT = "Make a System of the solute alone, with nonbondedMethod=NoCutoff and an implicit solvent such as implicit/obc2.xml."
+_IMPLICIT_SOLVENT = "Make a System of the solute alone, with NoCutoff and an implicit solvent such as GBn2 or OBC2."
 _KT = 2.5  # kJ/mol. Only sets how far a soft bond may stretch.
 
 
@@ -55,9 +55,7 @@ def check_one_molecule(chemistry: Chemistry) -> None:
     if len(parts) == 1:
         return
     if not chemistry.graph.bonds:
-        raise FalconError(
-            "The System has no bonds. For a machine-learned potential, pass a topology that lists them, or a Simulation."
-        )
+        raise FalconError("The System has no bonds. For a machine-learned potential, pass a topology that lists them.")
     formulas = Counter(_formula(chemistry.symbol(atom) for atom in part) for part in parts)
     if "H2O" in formulas:
         raise FalconError(f"The System has explicit water, and only one molecule can be sampled. {_IMPLICIT_SOLVENT}")

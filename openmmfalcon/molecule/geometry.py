@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 
 def angle(x: np.ndarray, i: int, centre: int, k: int) -> np.ndarray:
     """The angle at `centre`, in radians."""
-    cosine = (_unit(x[..., i, :] - x[..., centre, :]) * _unit(x[..., k, :] - x[..., centre, :])).sum(-1)
+    cosine = (unit_vectors(x[..., i, :] - x[..., centre, :]) * unit_vectors(x[..., k, :] - x[..., centre, :])).sum(-1)
     return np.arccos(np.clip(cosine, -1, 1))
 
 
@@ -19,7 +19,7 @@ def dihedral(x: np.ndarray, atoms: Sequence[int]) -> np.ndarray:
     """The IUPAC dihedral in (−π, π]."""
     first, axis, last = (x[..., atoms[n + 1], :] - x[..., atoms[n], :] for n in range(3))
     near, far = np.cross(first, axis), np.cross(axis, last)
-    return np.arctan2((np.cross(near, far) * _unit(axis)).sum(-1), (near * far).sum(-1))
+    return np.arctan2((np.cross(near, far) * unit_vectors(axis)).sum(-1), (near * far).sum(-1))
 
 
 def handedness(x: np.ndarray, centre: int, neighbours: Sequence[int]) -> np.ndarray:
@@ -27,7 +27,7 @@ def handedness(x: np.ndarray, centre: int, neighbours: Sequence[int]) -> np.ndar
 
     For three neighbours it is e₀ · (e₁ × e₂). For four it is (e₁ − e₀) · ((e₂ − e₀) × (e₃ − e₀)) / 4.
     """
-    bonds = _unit(x[..., list(neighbours), :] - x[..., [centre], :])
+    bonds = unit_vectors(x[..., list(neighbours), :] - x[..., [centre], :])
     if len(neighbours) == 3:
         return np.linalg.det(bonds)
     return np.linalg.det(bonds[..., 1:, :] - bonds[..., :1, :]) / 4
@@ -35,5 +35,5 @@ def handedness(x: np.ndarray, centre: int, neighbours: Sequence[int]) -> np.ndar
 
 def rotation(axis: np.ndarray, radians: float) -> np.ndarray:
     """The matrix R for which x @ R turns row vectors right-handedly about `axis`."""
-    cross = np.cross(_unit(axis), np.eye(3))
+    cross = np.cross(unit_vectors(axis), np.eye(3))
     return np.eye(3) + np.sin(radians) * cross + (1 - np.cos(radians)) * cross @ cross

@@ -70,9 +70,25 @@ class HeldConfiguration:
             lines.append(f"{torsion.kind} {'-'.join(map(label, torsion.atoms))}: {shape}")
         return lines
 
+    def stereogenic(self) -> "HeldConfiguration":
+        """The part that tells isomers apart, without the labelling of equivalent atoms."""
+        return HeldConfiguration(
+            tuple(centre for centre in self.centres if centre.stereogenic),
+            tuple(torsion for torsion in self.torsions if torsion.stereogenic),
+        )
+
     def contains(self, positions: np.ndarray) -> np.ndarray:
         """Whether each of the (F, N, 3) frames has this configuration."""
-        return HeldCheck(self)(torch.from_numpy(np.moveaxis(positions, 0, -1).astype(np.float32))).numpy()
+        return self._margins(positions).min(axis=0, initial=1) > 0
+
+    def broken_in(self, positions: np.ndarray, label: Callable[[int], str]) -> str:
+        """The centres and torsions that any of the (F, N, 3) frames has flipped, as text that is empty if none."""
+        names = [label(centre.centre) for centre in self.centres]
+        names += ["-".join(map(label, torsion.atoms[1:3])) for torsion in self.torsions]
+        return ", ".join(name for name, row in zip(names, self._margins(positions), strict=True) if not (row > 0).all())
+
+    def _margins(self, positions: np.ndarray) -> np.ndarray:
+        return HeldCheck(self).margins(torch.from_numpy(np.moveaxis(positions, 0, -1).astype(np.float32))).numpy()
 
 
 class HeldCheck(nn.Module):
@@ -101,6 +117,10 @@ class HeldCheck(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).unsqueeze(1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        return (self.margins(x) > 0).all(0)
+
+    def margins(self, x: Tensor) -> Tensor:
+        """(centres + torsions, B): positive where that centre or torsion is as held."""
         second, third = x.index_select(0, self.atoms[1]), x.index_select(0, self.atoms[2])
         first = second - x.index_select(0, self.atoms[0])
         axis = third - second
@@ -109,7 +129,7 @@ class HeldCheck(nn.Module):
         n = self.n_centres
         sines = volumes[n:] * axis[n:].square().sum(1).sqrt()
         cosines = (_cross(first[n:], axis[n:]) * far[n:]).sum(1)
-        return (torch.cat([volumes[:n] * self.signs, sines * self.sines + cosines * self.cosines]) > 0).all(0)
+        return torch.cat([volumes[:n] * self.signs, sines * self.sines + cosines * self.cosines])
 
 
 def _cross(a: Tensor, b: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Molecule:
 
     Attributes:
         atoms: The particles that are not virtual sites.
+        virtual_sites: The first particle that each virtual site depends on.
         masses: (N,) in daltons, as in the System.
         elements: The symbol of each particle; None for virtual sites, and for beads that no topology names.
         bonds: Sorted pairs (i, j), i < j, constrained ones included.
@@ -44,6 +45,7 @@ class Molecule:
 
     n_particles: int
     atoms: tuple[int, ...]
+    virtual_sites: dict[int, int]
     masses: np.ndarray
     elements: tuple[str | None, ...]
     bonds: tuple[Pair, ...]
@@ -90,6 +92,7 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
     return Molecule(
         n_particles=n,
         atoms=atoms,
+        virtual_sites={site: system.getVirtualSite(site).getParticle(0) for site in range(n) if site not in atoms},
         masses=masses,
         elements=elements,
         bonds=graph.bonds,

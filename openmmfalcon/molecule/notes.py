@@ -26,8 +26,8 @@ def torsion_notes(
         if torsion.stereogenic:
             axis = torsion.atoms[1:3]
             yield (
-                f"The {torsion.kind} {labels.join(axis)} has a barrier below {HIGH_BARRIER:g} kJ/mol in this System, so "
-                f"both forms are sampled. To keep the one that you start from, pass hold=[{axis}]."
+                f"The {torsion.kind} {labels.join(axis)} has a barrier below {HIGH_BARRIER:g} kJ/mol in this System, "
+                f"so both forms are sampled. To keep the one that you start from, pass hold=[{axis}]."
             )
 
 

@@ -80,10 +80,10 @@ def _residue_centres(
     chemistry: Chemistry, residue: Residue, name: Callable[[int], Any]
 ) -> Iterator[tuple[int, tuple[int, int, int]]]:
     nitrogen, alpha, carbonyl = residue
-    partner_sulfurs = [atom for atom in chemistry.graph.neighbours if chemistry.symbol(atom) == "S"]
-    own = chemistry.graph.distances(alpha, avoiding=(nitrogen, carbonyl))
-    partner_sulfurs = [atom for atom in partner_sulfurs if own.get(atom) == 3 and chemistry.bonded(atom, "S")]
-    depth = chemistry.graph.distances(alpha, avoiding=(nitrogen, carbonyl, *partner_sulfurs))
+    depth = chemistry.graph.distances(alpha, avoiding=(nitrogen, carbonyl))
+    cysteine_sulfurs = [atom for atom in depth if depth[atom] == 2 and chemistry.symbol(atom) == "S"]
+    partners = [partner for sulfur in cysteine_sulfurs for partner in chemistry.bonded(sulfur, "S")]
+    depth = chemistry.graph.distances(alpha, avoiding=(nitrogen, carbonyl, *partners))
     heavy = [atom for atom in depth if atom != alpha and chemistry.symbol(atom) != "H"]
     letters = [
         "".join(sorted("c" if chemistry.is_trigonal_carbon(atom) else chemistry.symbol(atom) or "?" for atom in shell))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import openmm
@@ -64,20 +64,9 @@ class Potential:
                     "or torsions within the molecule instead."
                 )
 
-    def barrier(self, positions: np.ndarray, atoms: Sequence[int], moving: Iterable[int], well: float) -> float:
-        """The torsional energy, in kJ/mol, at 90° from `well` over that of the better of `well` and `well` + 180°.
-
-        The `moving` atoms turn rigidly about the torsion's axis.
-        """
-        names = [name for name in self._classes if not any(part in name for part in _NOT_TORSIONAL)]
-        origin, turning = positions[atoms[2]], list(moving)
-        energies = []
-        for quarter in range(4):
-            turn = well + quarter * math.pi / 2 - float(geometry.dihedral(positions, atoms))
-            x = positions.copy()
-            x[turning] = (x[turning] - origin) @ geometry.rotation(origin - x[atoms[1]], turn) + origin
-            energies.append(self._energy(x, names))
-        return min(energies[1::2]) - min(energies[::2])
+    def torsional_energy(self, positions: np.ndarray) -> float:
+        """The energy, in kJ/mol, of the forces that can hold a π bond flat."""
+        return self._energy(positions, [name for name in self._classes if not any(s in name for s in _NOT_TORSIONAL)])
 
     def _energy(self, positions: np.ndarray, names: Iterable[str]) -> float:
         self._context.setPositions(positions)

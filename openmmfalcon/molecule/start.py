@@ -9,7 +9,7 @@ import openmm
 from openmm import app
 
 from openmmfalcon.errors import FalconError
-from openmmfalcon.molecule.builder import embed
+from openmmfalcon.molecule.builder import embed, exchangeable_branches
 from openmmfalcon.molecule.chemistry import Chemistry
 from openmmfalcon.molecule.held import HeldCentre, HeldConfiguration, HeldTorsion
 from openmmfalcon.molecule.labels import Labels
@@ -34,15 +34,11 @@ class Start:
         if not held.contains(positions[None])[0]:
             # A clash can throw a centre inside out. The scaffold undoes clashes gently.
             positions = minimise(self.system, self.parameters, embed(chemistry, len(positions), held, self.positions))
-        lost = [HeldConfiguration(centres=(centre,)) for centre in held.centres]
-        lost += [HeldConfiguration(torsions=(torsion,)) for torsion in held.torsions]
-        for part in lost:
-            if not part.contains(positions[None])[0]:
-                where = labels(part.centres[0].centre) if part.centres else labels.join(part.torsions[0].atoms)
-                raise FalconError(
-                    f"The System has no minimum with the start's configuration at {where}: minimising flips it. "
-                    "An improper torsion or a restraint may favour the other isomer. Start from that one, or change it."
-                )
+        if flipped := held.broken_in(positions[None], labels):
+            raise FalconError(
+                f"The System has no minimum with the start's configuration at {flipped}: minimising flips it. An "
+                "improper torsion or a restraint may favour the other isomer. Start from that one, or change the term."
+            )
         return positions
 
 
@@ -92,6 +88,4 @@ def _chosen_sign(held: HeldCentre, natural: dict[int, tuple[int, int, int]], che
         triple = natural[held.centre]
         order = [*(atom for atom in held.neighbours if atom not in triple), *triple]
         return -1 if sum(a > b for a, b in combinations(order, 2)) % 2 else 1
-    in_cage = any(held.centre in ring and ring & chemistry.graph.bridgeheads for ring in chemistry.graph.rings)
-    ring_bonds = sum(bool(chemistry.graph.ring_size(held.centre, other)) for other in held.neighbours)
-    return 0 if (in_cage and ring_bonds > 2) or len(chemistry.graph.neighbours[held.centre]) > 4 else 1
+    return 1 if exchangeable_branches(chemistry.graph, held.centre) else 0

@@ -97,9 +97,25 @@ def read_torsion(torsion: HeldTorsion, positions: np.ndarray) -> HeldTorsion:
 
 
 def has_high_barrier(torsion: HeldTorsion, chemistry: Chemistry, potential: Potential, positions: np.ndarray) -> bool:
-    near, far = (chemistry.graph.distances(end) for end in torsion.atoms[1:3])
+    """Whether a rigid quarter turn out of the better well costs more than HIGH_BARRIER, in either direction."""
+    first, j, k, last = torsion.atoms
+    x = positions.copy()
+
+    def turn(atoms: list[int], radians: float) -> None:
+        x[atoms] = (x[atoms] - x[k]) @ geometry.rotation(x[k] - x[j], radians) + x[k]
+
+    # Both ends are flattened first, so that the answer does not depend on how distorted this structure is.
+    for (_, substituents), reference in zip(axis_pivots(chemistry, (j, k)), (first, last), strict=True):
+        for atom in set(substituents) - {reference}:
+            turn([atom], math.pi - float(geometry.dihedral(x, (reference, j, k, atom))))
+    near, far = chemistry.graph.distances(j), chemistry.graph.distances(k)
     moving = [atom for atom in far if far[atom] < near[atom]]
-    return potential.barrier(positions, torsion.atoms, moving, torsion.value) > HIGH_BARRIER
+    turn(moving, torsion.value - float(geometry.dihedral(x, torsion.atoms)))
+    energies = []
+    for _ in range(4):
+        energies.append(potential.torsional_energy(x))
+        turn(moving, math.pi / 2)
+    return min(energies[1::2]) - min(energies[::2]) > HIGH_BARRIER
 
 
 def _handed_neighbours(chemistry: Chemistry, atom: int) -> tuple[int, ...]:
