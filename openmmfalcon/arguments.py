@@ -1,0 +1,42 @@
+"""Checks on the arguments that users pass."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import psutil
+from openmm import unit
+
+from openmmfalcon.errors import FalconError
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    """`value` as an int. A float such as 1e5 is taken if it is whole."""
+    is_whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
+    if isinstance(value, bool) or not is_whole or value < least:
+        raise FalconError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise FalconError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def seconds(value: Any, name: str) -> float:
+    """A positive time in seconds, from a bare number or a Quantity."""
+    if unit.is_quantity(value) and value.unit.is_compatible(unit.second):
+        value = value.value_in_unit(unit.second)
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise FalconError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return float(value)
+
+
+def check_fits_in_memory(n: int, n_particles: int) -> None:
+    """Refuse an ensemble that the free memory cannot hold, along with the working arrays of an estimate."""
+    needed, free = n * (12 * n_particles + 80), psutil.virtual_memory().available
+    if needed > free:
+        raise FalconError(
+            f"{n:,} conformations need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
+            f"Draw at most {n * free // needed:,} at a time."
+        )

@@ -1,0 +1,203 @@
+"""The entry class: from an OpenMM System to a weighted Boltzmann ensemble."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+from openmm import app, unit
+
+from openmmfalcon import arguments
+from openmmfalcon.energy.scorer import Scorer
+from openmmfalcon.energy.virtual_sites import VirtualSites
+from openmmfalcon.ensemble import Ensemble
+from openmmfalcon.errors import FalconError
+from openmmfalcon.flow.grids import time_grid
+from openmmfalcon.inference.diagnostics import ModelDiagnostics
+from openmmfalcon.inference.importance import draw
+from openmmfalcon.inference.target import Target
+from openmmfalcon.inference.workers import torch_generator
+from openmmfalcon.io.cache import ModelCache
+from openmmfalcon.io.model_file import read_model, write_model
+from openmmfalcon.io.trajectory import read_frames
+from openmmfalcon.molecule.molecule import perceive
+from openmmfalcon.molecule.snapshot import Snapshot
+from openmmfalcon.summary import summarise
+from openmmfalcon.training.model import Model
+from openmmfalcon.training.progress import Progress, notify
+from openmmfalcon.training.trainer import Trainer
+
+_MOST_FRAMES = 10_000
+
+
+class FalconSampler:
+    """A Boltzmann generator for one molecule. It trains on first use, from the System's energies alone.
+
+    Args:
+        system: A System, Context or Simulation. The last two supply positions, temperature and global parameters,
+            and a Simulation its topology.
+        positions: Any conformation of the molecule. It says which stereoisomer is meant.
+        topology: Names for the atoms, and bonds that the System lacks.
+        temperature: A Quantity, or kelvin. The default is the integrator's, or else 300 K.
+        seed: Makes training and draws repeatable. Two seeds are two independent trainings.
+        model: A file from `save`. One for another temperature or force field is a warm start.
+        cache: Whether to keep trained models in the user's cache folder, or in `OPENMMFALCON_CACHE`.
+        architecture: "internal": a flow map on the soft torsions, and an exact stage for the rest.
+        energy: "auto" uses vector kernels wherever the Context confirms them; "context" never does.
+        device: Where the model runs: None or "cpu".
+        hold, free: Torsions to hold as in `positions`, or to sample, against the defaults. Each is four atoms or the
+            two of its central bond, by index or by name.
+    """
+
+    def __init__(
+        self,
+        system: Any,
+        positions: Any = None,
+        *,
+        topology: app.Topology | None = None,
+        temperature: Any = None,
+        seed: int | None = None,
+        model: str | os.PathLike[str] | None = None,
+        cache: bool = True,
+        architecture: Literal["internal"] = "internal",
+        energy: Literal["auto", "context"] = "auto",
+        device: Any = None,
+        hold: Any = (),
+        free: Any = (),
+    ) -> None:
+        arguments.check_choice(architecture, "architecture", ("internal",))
+        arguments.check_choice(energy, "energy", ("auto", "context"))
+        arguments.check_choice(None if device is None else str(device), "device", (None, "cpu"))
+        arguments.check_choice(cache, "cache", (True, False))
+        seed = None if seed is None else arguments.whole_number(seed, "seed", least=0)
+        self._energy = energy
+        self._snapshot = snapshot = Snapshot(system, positions, topology=topology, temperature=temperature)
+        self._molecule = molecule = perceive(snapshot, hold=hold, free=free)
+        self._sites = VirtualSites(snapshot.system)
+        weights_seed, self._training_seed, self._sampling_seed = np.random.SeedSequence(seed).spawn(3)
+
+        self._target_name = snapshot.fingerprint and f"{snapshot.fingerprint} at {snapshot.temperature!r} K"
+        self._origin = f"{self._target_name or uuid.uuid4()} {molecule.identity}"
+        self._cache: ModelCache | None = None
+        if cache and model is None and self._target_name is not None:
+            self._cache = ModelCache({"target": self._origin, "architecture": architecture, "seed": seed})
+        # A model that the user has trained or named is used as it is, finished or not.
+        self._chosen_by_user = False
+        if model is not None:
+            self._model = Model.restored(read_model(model), molecule, self._sites, self._target_name)
+            self._chosen_by_user = self._model.record.ess is not None
+        else:
+            self._model = self._cached_model() or Model.untrained(
+                molecule, self._sites, self._target_name, torch_generator(weights_seed)
+            )
+        for note in molecule.notes:
+            notify(note)
+
+    def train(self, trajectory: Any = None, *, time_limit: Any = None) -> Self:
+        """Train now, going on from the present model. `sample` does this by itself where it is needed.
+
+        Args:
+            trajectory: An mdtraj Trajectory, a file or files that mdtraj reads, or an array (frames, N, 3). It only
+                shows where to look: the energies decide, so it may miss basins or have wrong populations.
+            time_limit: Seconds. Training uses them all unless it stalls or the model is all but exact. By default
+                it stops once more draws would pay better than more training.
+        """
+        limit = None if time_limit is None else arguments.seconds(time_limit, "time_limit")
+        frames = None if trajectory is None else read_frames(trajectory, self._molecule, limit=_MOST_FRAMES)
+        self._snapshot.check_unchanged()
+        with self._training() as trainer:
+            if self._chosen_by_user or not self._model.record.finished or limit or frames is not None:
+                self._chosen_by_user = False
+                trainer.train(frames, limit)
+        self._chosen_by_user = True
+        return self
+
+    def sample(self, n: int, *, steps: int | None = None, refine: bool | Literal["auto"] = "auto") -> Ensemble:
+        """Exactly `n` weighted conformations, fresh at each call.
+
+        Args:
+            steps: Jumps of the flow map. The default is the count that training found best.
+            refine: False is plain importance sampling, and True adds sequential Monte Carlo. "auto" adds it where
+                the plain weights are too uneven.
+        """
+        n = arguments.whole_number(n, "n")
+        steps = None if steps is None else arguments.whole_number(steps, "steps")
+        arguments.check_choice(refine, "refine", ("auto", True, False))
+        arguments.check_fits_in_memory(n, self._molecule.n_particles)
+        self._snapshot.check_unchanged()
+        self._make_ready()
+        record = self._model.record
+        steps = steps or record.steps
+        (stream,) = self._sampling_seed.spawn(1)
+        drawing, picking = stream.spawn(2)
+        with Progress("Sampling") as progress:
+            draws = draw(self._target(), n, time_grid(steps), drawing, lambda done: progress.update("drawing", done))
+        return Ensemble(
+            draws,
+            temperature=self._snapshot.temperature,
+            topology=self._molecule.topology,
+            rng=np.random.default_rng(picking),
+            origin=self._origin,
+            streams=frozenset({f"{stream.entropy} {stream.spawn_key}"}),
+            model=ModelDiagnostics(steps, False, record.round_trip_error, record.uncovered),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, for `FalconSampler(system, model=path)`. It is trained first if need be."""
+        self._snapshot.check_unchanged()
+        if not self._is_trained:
+            self._make_ready()
+        write_model(path, self._model.stored())
+
+    def summary(self) -> str:
+        """What is held and what is sampled, the temperature, the scorer, the device and the state of the model."""
+        return summarise(self._molecule, self._model, self._snapshot.temperature, self._scorer.describe())
+
+    @property
+    def _is_trained(self) -> bool:
+        return self._chosen_by_user or self._model.record.finished
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        snapshot = self._snapshot
+        return Scorer(
+            snapshot.system,
+            parameters=snapshot.parameters,
+            positions=self._molecule.positions,
+            mode=self._energy,
+            platform=snapshot.platform,
+        )
+
+    def _target(self) -> Target:
+        kt = unit.MOLAR_GAS_CONSTANT_R * self._snapshot.temperature * unit.kelvin
+        return Target(self._model.proposal, self._scorer, kt.value_in_unit(unit.kilojoule_per_mole))
+
+    def _make_ready(self) -> None:
+        if self._is_trained and self._model.record.is_covered:
+            return
+        with self._training() as trainer:
+            if not self._is_trained:
+                trainer.train()
+            trainer.ensure_coverage()
+
+    @contextmanager
+    def _training(self) -> Iterator[Trainer]:
+        """A trainer for the furthest model there is, while other jobs that want the same one wait."""
+        with self._cache.training_lock() if self._cache else nullcontext():
+            cached = None if self._chosen_by_user else self._cached_model()
+            if cached and cached.record.rounds >= self._model.record.rounds:
+                self._model = cached
+            yield Trainer(self._target(), self._molecule, self._model.record, self._training_seed, self._checkpoint)
+
+    def _cached_model(self) -> Model | None:
+        if self._cache and (stored := self._cache.load()):
+            with suppress(FalconError):
+                return Model.restored(stored, self._molecule, self._sites, self._target_name)
+        return None
+
+    def _checkpoint(self) -> None:
+        if self._cache:
+            self._cache.store(self._model.stored())

@@ -1,0 +1,27 @@
+"""Starts the stiff stage as the harmonic approximation at the start structure."""
+
+import numpy as np
+import torch
+
+from openmmfalcon.errors import FalconError
+from openmmfalcon.inference.target import Target
+
+_STEP = 2e-3
+_WIDEST = 0.3
+
+
+def start_harmonic(target: Target, positions: np.ndarray) -> None:
+    """Set the stiff stage's centre and whitening from the Hessian at `positions` (N, 3)."""
+    proposal, stiff = target.proposal, target.proposal.stiff
+    torsions, centre = proposal.measure(positions[None])
+    identity = torch.eye(proposal.n_stiff, dtype=torch.float32)
+    stiff.centre.copy_(centre)
+    stiff.cholesky.copy_(identity)
+    steps = _STEP * torch.cat([identity, -identity], 1)
+    points = target.score(torsions.expand(-1, steps.shape[1]), steps)
+    if not points.log_p.isfinite().any():
+        raise FalconError("The energy is not finite at the start structure. Check the System's parameters.")
+    above, below = points.gradient.double().chunk(2, 1)
+    hessian = (below - above) / (2 * _STEP)
+    curvatures, modes = torch.linalg.eigh((hessian + hessian.T) / 2)
+    stiff.cholesky.copy_(torch.linalg.cholesky((modes / curvatures.clamp_min(_WIDEST**-2)) @ modes.T))

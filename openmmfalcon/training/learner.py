@@ -1,0 +1,118 @@
+"""One round of training: walkers and the model make data, and the warp and the stiff stage learn from it."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from openmmfalcon.inference.target import Points, Target
+from openmmfalcon.inference.walkers import Visits, Walkers
+from openmmfalcon.inference.workers import Workers
+from openmmfalcon.training.adam import Adam
+from openmmfalcon.training.objectives import bennett_offset, stiff_loss, warp_loss
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How a round divides its work."""
+
+    groups: int = 2
+    group_size: int = 768
+    moves: int = 1
+    remembered_rounds: int = 6
+    warp_steps: int = 8
+    warp_batch: int = 512
+    warp_rate: float = 6e-3
+    stiff_steps: int = 8
+    stiff_batch: int = 256
+    stiff_rate: float = 6e-3
+
+    @classmethod
+    def for_cost(cls, context_seconds: float) -> "Effort":
+        """Rations a costly energy: fewer new points in a round, each learned from for longer."""
+        size = cls.group_size
+        while size > 24 and size * context_seconds > 0.05:
+            size //= 2
+        return cls(group_size=size, remembered_rounds=min(cls.remembered_rounds * cls.group_size // size, 30))
+
+
+class RoundReport(NamedTuple):
+    """ln(p / q) at the round's fresh draws, and the mean of min(p, q) / (p + q) · 2 over them and the walkers."""
+
+    log_weights: Tensor
+    overlap: float
+
+
+class Learner:
+    """Holds the walkers, their recent visits and the optimisers."""
+
+    def __init__(
+        self, target: Target, torsions: Tensor, effort: Effort, workers: Workers, generator: torch.Generator
+    ) -> None:
+        """The walkers start at random columns of `torsions` (d, ·)."""
+        self._target, self._effort, self._workers = target, effort, workers
+        seeds = torch.randint(2**62, (effort.groups + 2,), generator=generator).tolist()
+        self._warp_generator, self._stiff_generator, *generators = (torch.Generator().manual_seed(s) for s in seeds)
+        self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
+        self._memory: deque[Visits] = deque(maxlen=2 * effort.groups * effort.remembered_rounds)
+        self._warp_optimiser = Adam(target.proposal.warp.parameters())
+        self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
+
+    def spread(self, beta: float) -> None:
+        """Let the walkers leave their start."""
+        self._workers.map(lambda group: group.wander(10, beta), self._groups)
+
+    def plant(self, torsions: Tensor | None, points: Points | None) -> None:
+        """Move a quarter of the walkers to some of `torsions` (d, ·), and a quarter to some of `points`."""
+        quarter = self._effort.group_size // 4
+
+        def plant_in(group: Walkers) -> None:
+            parts = []
+            if torsions is not None:
+                parts.append(Walkers(self._target, torsions, quarter, group.generator).points)
+            if points is not None and len(points.log_p):
+                parts.append(points.take(torch.randint(len(points.log_p), (quarter,), generator=group.generator)))
+            group.points = Points.join([*parts, group.points]).take(torch.arange(self._effort.group_size))
+
+        if torsions is not None or points is not None:
+            self._workers.map(plant_in, self._groups)
+
+    def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
+        """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""
+        pairs = self._workers.map(lambda group: group.advance(self._effort.moves, beta), self._groups)
+        self._memory.extend(visits for pair in pairs for visits in pair)
+        ((log_p, log_ratios),) = self._workers.run(partial(self._normalised, beta))
+        self._workers.run(
+            partial(self._train_stiff, log_ratios, rate), partial(self._train_warp, log_p, rate, move_knots)
+        )
+        latest = log_ratios[-2 * self._effort.groups * self._effort.group_size :]
+        log_weights = torch.cat([draws.log_w - draws.log_q for _, draws in pairs])
+        return RoundReport(log_weights, float(2 * latest.abs().neg().sigmoid().mean()))
+
+    def _normalised(self, beta: float) -> tuple[Tensor, Tensor]:
+        """The flattened, normalised ln p(θ) and ln(p / q) of all remembered visits."""
+        log_p = beta * torch.cat([visits.log_w for visits in self._memory])
+        log_q = torch.cat([visits.log_q for visits in self._memory])
+        log_p = (log_p - bennett_offset(log_p - log_q)).float()
+        return log_p, log_p - log_q
+
+    def _train_warp(self, log_p: Tensor, rate: float, move_knots: bool) -> None:
+        warp, effort = self._target.proposal.warp, self._effort
+        torsions = torch.cat([visits.points.torsions for visits in self._memory], 1)
+        if move_knots:
+            warp.place_knots(torsions)
+        for _ in range(effort.warp_steps if len(torsions) else 0):
+            rows = torch.randint(len(log_p), (effort.warp_batch,), generator=self._warp_generator)
+            self._warp_optimiser.step(warp_loss(warp, torsions[:, rows], log_p[rows]), rate * effort.warp_rate)
+
+    def _train_stiff(self, log_ratios: Tensor, rate: float) -> None:
+        stiff, effort = self._target.proposal.stiff, self._effort
+        points = Points.join([visits.points for visits in self._memory])
+        # Points count by the target's share of them. The floor lets a state that is fitted badly so far recover.
+        weights = (log_ratios.sigmoid() + 0.05) * log_ratios.isfinite()
+        chosen = weights.multinomial(effort.stiff_steps * effort.stiff_batch, True, generator=self._stiff_generator)
+        for rows in chosen.split(effort.stiff_batch):
+            self._stiff_optimiser.step(stiff_loss(stiff, points.take(rows)), rate * effort.stiff_rate)

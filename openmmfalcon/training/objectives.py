@@ -1,0 +1,50 @@
+"""Losses of the warp and the stiff stage.
+
+Both gradients vanish point by point where the model equals the target. So the data only say where to look, the
+energies say what is true, and neither unconverged walkers nor a biased trajectory can shift the optimum.
+"""
+
+import torch
+from torch import Tensor
+
+from openmmfalcon.inference.target import Points
+from openmmfalcon.model.stiff import Conditioning, StiffStage
+from openmmfalcon.model.warp import TorsionWarp
+
+_LARGEST_PULL = 4.0
+
+
+def bennett_offset(log_ratios: Tensor) -> float:
+    """Bennett's estimate of ln Z from ln(p / q) at equally many draws of p and of q."""
+    finite = log_ratios[log_ratios.isfinite()]
+    low, high = float(finite.quantile(0.02)) - 1, float(finite.max()) + 1
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (log_ratios - middle).div(2).tanh().sum() > 0 else (low, middle)
+    return low
+
+
+def warp_loss(warp: TorsionWarp, torsions: Tensor, log_p: Tensor) -> Tensor:
+    """A loss with the gradient of KL(p ‖ q), at an equal mixture of draws from the normalised p and from q.
+
+    That gradient is −∫ (p − q) ∇ ln q, and (p − q) / (p + q) = tanh(ln(p / q) / 2) is bounded.
+    """
+    log_q = warp.log_density(torsions)
+    excess = ((log_p - log_q.detach()) / 2).tanh()
+    return -((excess - excess.mean()) * log_q).mean()
+
+
+def stiff_loss(stiff: StiffStage, points: Points) -> Tensor:
+    """A loss whose gradient is the path gradient of the KL divergence at fixed torsions, which uses the forces.
+
+    It moves the noise ε of each point down ∇_ε ln w (Vaitl et al., 2022).
+    """
+    given = stiff.condition(points.torsions)
+    noise, _ = stiff.inverse(points.whitened, given)
+    variable = noise.detach().requires_grad_()
+    whitened, log_q = stiff(variable, Conditioning(given.mean.detach(), given.local.detach()))
+    (pull,) = torch.autograd.grad((whitened * points.gradient).sum() - log_q.sum(), variable)
+    # Clashes pull without bound, so each point's pull is capped.
+    size = pull.square().sum(0).sqrt()
+    pull = (pull * (_LARGEST_PULL * size.nanmedian() / size).clamp_max(1)).nan_to_num(0, 0, 0)
+    return (pull * noise).sum(0).mean()

@@ -1,0 +1,139 @@
+"""Trains a model from energies alone: warp and stiff stage, then the flow map, then the coverage check."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from time import monotonic
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from openmmfalcon.errors import UnreliableEstimateError
+from openmmfalcon.flow.grids import time_grid
+from openmmfalcon.inference.coverage import check_coverage
+from openmmfalcon.inference.importance import draw
+from openmmfalcon.inference.target import Points, Target
+from openmmfalcon.inference.workers import Workers, torch_generator
+from openmmfalcon.molecule.molecule import Molecule
+from openmmfalcon.training.flow_stage import choose_steps, train_flow_map
+from openmmfalcon.training.harmonic_start import start_harmonic
+from openmmfalcon.training.learner import Effort, Learner
+from openmmfalcon.training.progress import Progress, notify
+from openmmfalcon.training.record import TrainingRecord
+from openmmfalcon.training.schedule import Schedule, default_seconds
+
+_SECONDS_BETWEEN_CHECKPOINTS = 20.0
+_LEARNING_SHARE = 0.88
+_REPAIRS = 2
+
+
+class Trainer:
+    """Improves `target.proposal` in place and keeps `record` up to date. `checkpoint` is called to store both."""
+
+    def __init__(
+        self,
+        target: Target,
+        molecule: Molecule,
+        record: TrainingRecord,
+        seed: np.random.SeedSequence,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self._target, self._molecule, self._record = target, molecule, record
+        self._seed, self._checkpoint = seed, checkpoint
+        self._missed: Points | None = None
+
+    def train(self, frames: np.ndarray | None = None, time_limit: float | None = None) -> None:
+        """Go on from the present model. `frames` (F, N, 3) show the walkers where else to look."""
+        record, started = self._record, monotonic()
+        usual = default_seconds(len(self._molecule.atoms), self._target.scorer.context_seconds)
+        seconds = time_limit or max(usual - record.seconds, usual / 2)
+        hints = None if frames is None else self._target.proposal.measure(frames)[0]
+        with Progress("Training") as progress, Workers(2) as workers:
+            schedule = Schedule(record, self._target.proposal.n_soft, seconds * _LEARNING_SHARE, bool(time_limit))
+            earlier_rounds, earlier_seconds = record.rounds, record.seconds
+            try:
+                self._learn(schedule, hints, workers, progress)
+                self._fit_flow_map(schedule.beta, record.rounds - earlier_rounds, workers, progress)
+                record.finished = (
+                    not (time_limit and schedule.ran_out_of_time)
+                    or schedule.ess >= schedule.good_enough
+                    or earlier_seconds + seconds >= usual
+                )
+                progress.update("done", 1.0, record.ess)
+            finally:
+                workers.wait()
+                record.seconds = earlier_seconds + monotonic() - started
+                self._checkpoint()
+
+    def ensure_coverage(self) -> None:
+        """Check coverage unless that is known, and train on while it fails."""
+        record = self._record
+        for repair in range(_REPAIRS + 1):
+            if record.uncovered is None:
+                self._check_coverage()
+            if record.is_covered:
+                return
+            if repair < _REPAIRS:
+                notify(
+                    f"The model all but misses about {record.uncovered:.0%} of the distribution, so training goes on."
+                )
+                self.train()
+        raise UnreliableEstimateError(
+            f"Independent walkers find about {record.uncovered:.0%} of the distribution in states that the model all "
+            "but never proposes, so its answers would be wrong. Train for longer with train(time_limit=...). If that "
+            "does not help, the molecule is too flexible for this method."
+        )
+
+    @cached_property
+    def _effort(self) -> Effort:
+        return Effort.for_cost(self._target.scorer.context_seconds)
+
+    def _next_seed(self) -> np.random.SeedSequence:
+        # The round count keeps a resumed training from repeating the first one's draws.
+        (child,) = self._seed.spawn(1)
+        return np.random.SeedSequence(child.entropy, spawn_key=(*child.spawn_key, self._record.rounds))
+
+    def _learn(self, schedule: Schedule, hints: Tensor | None, workers: Workers, progress: Progress) -> None:
+        record, proposal = self._record, self._target.proposal
+        if not proposal.stiff.centre.any():
+            workers.run(partial(start_harmonic, self._target, self._molecule.positions))
+        # The flow map corrects one particular warp, and that warp is about to change.
+        proposal.flow.network.rescale(0.0)
+        record.finished, record.steps = False, 1
+        record.ess = record.round_trip_error = record.uncovered = None
+        start, _ = proposal.measure(self._molecule.positions[None])
+        learner = Learner(self._target, start, self._effort, workers, torch_generator(self._next_seed()))
+        learner.spread(schedule.beta)
+        saved = monotonic()
+        while not schedule.done:
+            if record.annealed >= 1:
+                learner.plant(hints, self._missed)
+                hints = self._missed = None
+            schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
+            progress.update(schedule.stage, _LEARNING_SHARE * schedule.fraction, schedule.ess)
+            if monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+                self._checkpoint()
+                saved = monotonic()
+
+    def _fit_flow_map(self, beta: float, rounds: int, workers: Workers, progress: Progress) -> None:
+        """Its draws and iterations are in proportion to the rounds, which makes it a fixed share of the time."""
+        size = self._effort.group_size
+
+        def report(fraction: float) -> None:
+            progress.update("fitting the flow map", _LEARNING_SHARE + (1 - _LEARNING_SHARE) * fraction)
+
+        if self._target.proposal.n_soft:
+            draws = size * min(1 + rounds // 2, 500)
+            train_flow_map(self._target, beta, draws, min(2 * rounds, 4000), workers, self._next_seed(), report)
+        choose_steps(self._target, self._record, size * min(2 + rounds // 5, 60), self._next_seed())
+
+    def _check_coverage(self) -> None:
+        target, size = self._target, self._effort.group_size
+        pilot = draw(target, 10 * size, time_grid(self._record.steps), self._next_seed())
+        log_z = float(np.logaddexp.reduce(pilot.log_weights) - np.log(len(pilot)))
+        with Workers(2) as workers, torch.no_grad():
+            start, _ = target.proposal.measure(self._molecule.positions[None])
+            self._record.uncovered, self._missed = check_coverage(
+                target, start, log_z, size // 2, workers, self._next_seed()
+            )
+        self._checkpoint()
