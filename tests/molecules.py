@@ -9,6 +9,7 @@ chain(4)                                           # beads with made-up masses; 
 
 import math
 import re
+import runpy
 from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
@@ -49,27 +50,9 @@ SMILES = {
     "toluene": "Cc1ccccc1",
 }
 VALENCES = {"H": 1, "B": 3, "C": 4, "N": 3, "O": 2, "F": 1, "P": 3, "S": 2, "Cl": 1, "Br": 1}
+STRUCTURES = Path(__file__).parents[1] / "examples" / "structures"
 
-
-def peptide_topology(sequence):
-    """A chain of ff14SB residues, such as "ACE ALA NME". Uncapped ends are charged."""
-    templates = ElementTree.parse(Path(app.__file__).parent / "data" / "amber14" / "protein.ff14SB.xml")
-    topology = app.Topology()
-    only_chain = topology.addChain()
-    names = sequence.split()
-    carbonyl = None
-    for index, name in enumerate(names):
-        prefix = "" if name in ("ACE", "NME", "NHE") else {0: "N", len(names) - 1: "C"}.get(index, "")
-        template = templates.find(f"Residues/Residue[@name='{prefix}{'HIE' if name == 'HIS' else name}']")
-        residue = topology.addResidue(name, only_chain)
-        atom_names = [atom.get("name") for atom in template.iter("Atom")]
-        atoms = {atom: topology.addAtom(atom, app.Element.getBySymbol(atom[0]), residue) for atom in atom_names}
-        for bond in template.iter("Bond"):
-            topology.addBond(atoms[bond.get("atomName1")], atoms[bond.get("atomName2")])
-        if carbonyl is not None:
-            topology.addBond(carbonyl, atoms["N"])
-        carbonyl = atoms.get("C")
-    return topology
+peptide_topology = runpy.run_path(str(STRUCTURES / "make_structures.py"))["peptide_topology"]
 
 
 def peptide(sequence, forcefields=("amber99sbildn.xml", "amber99_obc.xml"), constraints=None, **create_system_options):

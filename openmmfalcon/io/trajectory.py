@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from openmmfalcon.errors import FalconError
-from openmmfalcon.molecule.checks import check_bond_lengths
+from openmmfalcon.molecule.checks import check_bond_lengths, check_finite
 from openmmfalcon.molecule.held import HeldConfiguration
 from openmmfalcon.molecule.molecule import Molecule
 from openmmfalcon.molecule.snapshot import nanometres
@@ -79,8 +79,7 @@ def _whole(xyz: np.ndarray, box: np.ndarray | None, molecule: Molecule) -> np.nd
             f"The trajectory must have shape (frames, {molecule.n_particles}, 3), one row for each of the System's "
             f"particles, not {xyz.shape}. Strip any solvent with Trajectory.atom_slice."
         )
-    if not np.isfinite(xyz).all():
-        raise FalconError("The trajectory has NaN or infinite coordinates. Cut it off before the simulation blew up.")
+    check_finite(xyz, "trajectory's frames")
     frames = xyz.astype(np.float64)
     if box is None or not (np.isfinite(box).all() and (np.linalg.det(box) > 0).all()):
         return frames
@@ -124,6 +123,6 @@ def _in_held_configuration(frames: np.ndarray, molecule: Molecule) -> np.ndarray
     if not inside.any():
         raise FalconError(
             f"No frame of the trajectory is in the held configuration: they differ from the start structure at "
-            f"{torsions.broken_in(frames, molecule.label)}. Free that torsion, or make the sampler from one of the frames."
+            f"{torsions.broken_in(frames, molecule.label)}. Free that torsion, or start from one of the frames."
         )
     return frames[inside]

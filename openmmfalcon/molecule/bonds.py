@@ -34,7 +34,7 @@ def find_bonds(atoms: Sequence[int], terms: BondedTerms, declared: set[Pair]) ->
     in_covalent_bond = {atom for ends in covalent | (bonds - springs.keys()) for atom in ends}
     for ends in sorted(springs.keys() - bonds, key=lambda ends: (ends not in covalent, -springs[ends].stiffness, ends)):
         first, second = fragment[ends[0]], fragment[ends[1]]
-        if first is not second:
+        if first != second:
             if ends in covalent or not (first & in_covalent_bond and second & in_covalent_bond):
                 bonds.add(ends)
                 fragment.update(dict.fromkeys(first | second, first | second))

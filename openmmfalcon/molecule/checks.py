@@ -49,6 +49,15 @@ def check_system(system: openmm.System, masses: np.ndarray, topology: app.Topolo
         )
 
 
+def check_finite(frames: np.ndarray, subject: str) -> None:
+    """Refuse (F, N, 3) frames with NaN or infinite coordinates. `subject` is a plural noun for them."""
+    if bad := np.flatnonzero(~np.isfinite(frames).all(axis=(0, 2))).tolist():
+        raise FalconError(
+            f"The {subject} are NaN or infinite at particles {bad[:10]}. If a simulation blew up, use what it had "
+            "before that."
+        )
+
+
 def check_one_molecule(chemistry: Chemistry) -> None:
     """Refuse several molecules, and say what they are."""
     parts = chemistry.graph.components
@@ -89,7 +98,7 @@ def check_graph(chemistry: Chemistry, declared: set[Pair], label: Callable[[int]
         )
 
 
-def bond_limits(chemistry: Chemistry) -> np.ndarray:
+def _bond_limits(chemistry: Chemistry) -> np.ndarray:
     """(3, bonds): the shortest credible, the expected and the longest credible length of each bond, in nm."""
     limits = []
     for ends in chemistry.graph.bonds:
@@ -107,7 +116,7 @@ def check_bond_lengths(frames: np.ndarray, chemistry: Chemistry, label: Callable
     """Refuse (F, N, 3) frames in the wrong unit or atom order. `subject` is a plural noun for them."""
     first, second = np.array(chemistry.graph.bonds).T
     lengths = np.linalg.norm(frames[:, first] - frames[:, second], axis=-1)
-    shortest, expected, longest = bond_limits(chemistry)
+    shortest, expected, longest = _bond_limits(chemistry)
     wrong = (lengths < shortest) | (lengths > longest)
     if not wrong.any():
         return

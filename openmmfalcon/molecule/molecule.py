@@ -3,7 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from openmmfalcon.molecule.held import HeldConfiguration, HeldTorsion
 from openmmfalcon.molecule.labels import Labels, make_topology
 from openmmfalcon.molecule.notes import atropisomer_notes, torsion_notes
 from openmmfalcon.molecule.options import hold_as_in, named_torsions
-from openmmfalcon.molecule.potential import Potential
-from openmmfalcon.molecule.snapshot import Snapshot
+from openmmfalcon.molecule.potential import Potential, minimise
+from openmmfalcon.molecule.snapshot import Snapshot, kelvin
 from openmmfalcon.molecule.start import ASK_FOR_POSITIONS, Start, built_start, given_start
 from openmmfalcon.molecule.terms import read_terms
 
@@ -73,10 +73,12 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
     n = system.getNumParticles()
     masses = np.array([system.getParticleMass(index).value_in_unit(unit.dalton) for index in range(n)])
     checks.check_system(system, masses, topology)
-    potential = Potential(system, snapshot.parameters)
+    kelvin(snapshot.temperature)
+    if snapshot.positions is not None:
+        checks.check_finite(snapshot.positions[None], "positions")
 
     atoms = tuple(index for index in range(n) if not system.isVirtualSite(index))
-    terms = read_terms(system, snapshot.parameters)
+    terms = read_terms(system, snapshot.parameters, runs_code=snapshot.fingerprint is None)
     declared = {pair(a.index, b.index) for a, b in topology.bonds()} if topology is not None else set()
     graph = find_bonds(atoms, terms, declared)
     chemistry = Chemistry(graph, find_kinds(graph, masses, topology), terms, snapshot.positions)
@@ -87,7 +89,7 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
         checks.check_bond_lengths(snapshot.positions[None], chemistry, labels, "positions")
     checks.check_graph(chemistry, declared, labels)
 
-    start, held, notes = _configuration(snapshot, chemistry, masses, potential, labels, hold, free)
+    start, held, notes = _configuration(snapshot, chemistry, masses, labels, hold, free)
     constraints = {ends: spring.length for ends, spring in terms.springs.items() if spring.stiffness == math.inf}
     return Molecule(
         n_particles=n,
@@ -108,13 +110,7 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
 
 
 def _configuration(
-    snapshot: Snapshot,
-    chemistry: Chemistry,
-    masses: np.ndarray,
-    potential: Potential,
-    labels: Labels,
-    hold: Any,
-    free: Any,
+    snapshot: Snapshot, chemistry: Chemistry, masses: np.ndarray, labels: Labels, hold: Any, free: Any
 ) -> tuple[Start, HeldConfiguration, list[str]]:
     """The start structure, what is held in it, and notes on both."""
     to_hold, to_free = named_torsions(hold, chemistry, labels), named_torsions(free, chemistry, labels)
@@ -127,8 +123,16 @@ def _configuration(
         notes.append(note)
     else:
         positions = given_start(snapshot.positions, chemistry, candidates, labels)
-    potential.check_invariant(positions)
+    potential = Potential(snapshot.system, snapshot.parameters)
+    potential.check_invariant(positions, chemistry.terms.runs_code)
     start = Start(positions, snapshot.system, snapshot.parameters)
+    minimum = cache(lambda: minimise(snapshot.system, snapshot.parameters, positions))
+
+    def has_high_barrier(torsion: HeldTorsion) -> bool:
+        # A machine-learned energy includes the clashes, and one in the start structure could hide the barrier.
+        return stereo.has_high_barrier(torsion, chemistry, potential, positions) or (
+            chemistry.terms.runs_code and stereo.has_high_barrier(torsion, chemistry, potential, minimum())
+        )
 
     torsions: dict[Pair, HeldTorsion] = {}
     soft = []
@@ -136,7 +140,7 @@ def _configuration(
         axis = torsion.atoms[1:3]
         if axis in to_free:
             continue
-        if axis not in to_hold and not stereo.has_high_barrier(torsion, chemistry, potential, positions):
+        if axis not in to_hold and not has_high_barrier(torsion):
             soft.append(torsion)
         elif snapshot.positions is None and torsion.stereogenic and torsion.kind != "peptide bond":
             raise FalconError(

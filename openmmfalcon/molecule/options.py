@@ -20,6 +20,8 @@ Dihedral = tuple[int, int, int, int]
 
 def named_torsions(option: Any, chemistry: Chemistry, labels: Labels) -> dict[Pair, Dihedral]:
     """The dihedrals in a `hold` or `free` option, by their axes. One torsion need not be wrapped in a list."""
+    if option is None:
+        return {}
     entries = list(option) if _is_sequence(option) else [option]
     if entries and not any(map(_is_sequence, entries)):
         entries = [entries]

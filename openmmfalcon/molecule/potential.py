@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,20 +13,9 @@ from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule import geometry
 
 # Left out of torsional barriers, so that a clash or a distance restraint is not mistaken for a π bond.
-_NOT_TORSIONAL = (
-    "Nonbonded",
-    "GB",
-    "Amoeba",
-    "LCPO",
-    "HarmonicBond",
-    "CustomBond",
-    "Angle",
-    "Hbond",
-    "Centroid",
-    "RMSD",
-)
-# These may compute in single precision, which a long translation would upset. Plugins have the base class.
-_OPAQUE = ("PythonForce", "TorchForce", "Force")
+_NOT_TORSIONAL = re.compile("Nonbonded|GB|Amoeba|LCPO|HarmonicBond|CustomBond|Angle|Hbond|Centroid|RMSD")
+# These can run the user's own code, in single precision, which a long translation would upset. "Force" is any plugin.
+_CODE_RUNNERS = ("PythonForce", "TorchForce", "Force", "CustomCVForce")
 _SHAKE = 0.004  # nm
 _MAX_SHAKES = 4
 _FORCE_TOLERANCE = 0.5  # kJ/mol/nm
@@ -42,11 +32,14 @@ class Potential:
             force.setForceGroup(self._classes.index(type(force).__name__))
         self._context = make_context(system, parameters)
 
-    def check_invariant(self, positions: np.ndarray) -> None:
+    def check_invariant(self, positions: np.ndarray, runs_code: bool) -> None:
         """Refuse a System whose energy changes when the molecule is moved or turned as a whole."""
+        # A torsion through an exactly straight angle is undefined, and would change by rounding alone.
+        positions = positions + np.random.default_rng(0).normal(scale=0.001, size=positions.shape)
         centred = positions - positions.mean(axis=0)
         for name in self._classes:
-            shift = np.array([0.6, -0.5, 0.7]) * (2 if name in _OPAQUE else 200)
+            distance, tolerance = (2, 0.05) if runs_code and name in _CODE_RUNNERS else (200, 1e-3)
+            shift = distance * np.array([0.6, -0.5, 0.7])
             moves = [
                 centred @ geometry.rotation(np.array([1.0, 2.0, 3.0]), 2.0) + shift,
                 centred @ geometry.rotation(np.array([-3.0, 1.0, 1.0]), 4.0) - shift,
@@ -57,7 +50,7 @@ class Potential:
                     f"The energy of the System's {name} is not finite at the start structure. "
                     "Check for atoms on top of each other, and for NaN among the force's parameters."
                 )
-            if not np.allclose(moved, energy, rtol=1e-6, atol=0.05 if name in _OPAQUE else 1e-3):
+            if not np.allclose(moved, energy, rtol=1e-6, atol=tolerance):
                 raise FalconError(
                     f"The System's {name} depends on where the molecule is or how it is turned, as a position "
                     "restraint, a wall or an external field does. Remove that force, or restrain distances, angles "
@@ -66,7 +59,7 @@ class Potential:
 
     def torsional_energy(self, positions: np.ndarray) -> float:
         """The energy, in kJ/mol, of the forces that can hold a π bond flat."""
-        return self._energy(positions, [name for name in self._classes if not any(s in name for s in _NOT_TORSIONAL)])
+        return self._energy(positions, [name for name in self._classes if not _NOT_TORSIONAL.search(name)])
 
     def _energy(self, positions: np.ndarray, names: Iterable[str]) -> float:
         self._context.setPositions(positions)
@@ -121,7 +114,10 @@ def minimise(system: openmm.System, parameters: dict[str, float], positions: np.
             positions, lowest = positions_of(context), energy_of(context)
         if not gain > 0.05:
             break
-    context = make_context(system, parameters)
+    bare = copy.deepcopy(system)
+    while bare.getNumForces():  # Compiling them can take seconds.
+        bare.removeForce(0)
+    context = make_context(bare, {})
     context.setPositions(positions)
     context.applyConstraints(1e-12)
     context.computeVirtualSites()

@@ -61,7 +61,7 @@ class Snapshot:
 
         self.system: openmm.System = copy.deepcopy(self._user_system)
         self.topology: app.Topology | None = topology
-        self.parameters: dict[str, float] = _default_parameters(root) if context is None else _parameters(context)
+        self.parameters: dict[str, float] = _default_parameters(root) | _parameters(context)
         self.platform: tuple[str, dict[str, str]] | None = None if context is None else _platform(context)
         self.fingerprint: str | None = _fingerprint(root, self.parameters)
         if positions is None and context is not None:
@@ -69,15 +69,14 @@ class Snapshot:
         self.positions: np.ndarray | None = (
             None if positions is None else _checked_positions(positions, self.system.getNumParticles())
         )
-        self.temperature: float = kelvin(self._bath_temperature() if temperature is None else temperature)
+        # An integrator's 0 K is no obstacle to computing energies, so only a given temperature is checked here.
+        self.temperature: float = self._bath_temperature() if temperature is None else kelvin(temperature)
 
     def check_unchanged(self) -> None:
         """Raise if the user has edited the System, or set a parameter of the Context, since the snapshot."""
         if _serialize(self._user_system) != self._xml:
             raise FalconError("The System has changed since this object was made from it. Make a new one.")
-        if self._context is None:
-            return
-        now = _parameters(self._context)
+        now = self.parameters | _parameters(self._context)
         changes = [f"{name} from {old:g} to {now[name]:g}" for name, old in self.parameters.items() if now[name] != old]
         if changes:
             raise FalconError(
@@ -85,20 +84,21 @@ class Snapshot:
                 "Make a new one, or set them back."
             )
 
-    def _bath_temperature(self) -> Any:
+    def _bath_temperature(self) -> float:
         if self._context is not None:
             integrator = self._context.getIntegrator()
             if isinstance(integrator, openmm.CompoundIntegrator):
                 integrator = integrator.getIntegrator(integrator.getCurrentIntegrator())
             if hasattr(integrator, "getTemperature"):
-                return integrator.getTemperature()
+                return _in_kelvin(integrator.getTemperature())
             if isinstance(integrator, openmm.CustomIntegrator):
                 for index in range(integrator.getNumGlobalVariables()):
                     if integrator.getGlobalVariableName(index) == "kT":
-                        return integrator.getGlobalVariable(index) * unit.kilojoule_per_mole / unit.MOLAR_GAS_CONSTANT_R
+                        thermal_energy = integrator.getGlobalVariable(index) * unit.kilojoule_per_mole
+                        return _in_kelvin(thermal_energy / unit.MOLAR_GAS_CONSTANT_R)
         for force in self.system.getForces():
             if isinstance(force, openmm.AndersenThermostat):
-                return self.parameters.get(force.Temperature(), force.getDefaultTemperature())
+                return _in_kelvin(self.parameters.get(force.Temperature(), force.getDefaultTemperature()))
         return DEFAULT_TEMPERATURE
 
 
@@ -107,7 +107,7 @@ def kelvin(temperature: Any) -> float:
     try:
         if isinstance(temperature, bool | str):
             raise TypeError
-        value = float(temperature.value_in_unit(unit.kelvin) if unit.is_quantity(temperature) else temperature)
+        value = _in_kelvin(temperature)
     except (TypeError, ValueError):
         raise FalconError(f"The temperature must be a number of kelvin or a Quantity, not {temperature!r}.") from None
     if not (math.isfinite(value) and 0 < value <= MAX_TEMPERATURE):
@@ -134,18 +134,16 @@ def nanometres(lengths: Any) -> np.ndarray:
         ) from None
 
 
+def _in_kelvin(temperature: Any) -> float:
+    return float(temperature.value_in_unit(unit.kelvin) if unit.is_quantity(temperature) else temperature)
+
+
 def _checked_positions(positions: Any, n_particles: int) -> np.ndarray:
     array = nanometres(positions)
     if array.shape != (n_particles, 3):
         raise FalconError(
             f"The System has {n_particles} particles, so the positions must have shape ({n_particles}, 3), not "
             f"{array.shape}. Use the structure that the System was made from, with its hydrogens and extra particles."
-        )
-    bad = np.flatnonzero(~np.isfinite(array).all(axis=1))
-    if len(bad):
-        raise FalconError(
-            f"The positions of particles {bad[:10].tolist()} are NaN or infinite. "
-            "If a simulation blew up, start again from a sound structure."
         )
     return array
 
@@ -165,8 +163,8 @@ def _serialize(system: openmm.System) -> str:
         ) from error
 
 
-def _parameters(context: openmm.Context) -> dict[str, float]:
-    return dict(context.getParameters())
+def _parameters(context: openmm.Context | None) -> dict[str, float]:
+    return {} if context is None else dict(context.getParameters())
 
 
 def _default_parameters(root: ElementTree.Element) -> dict[str, float]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from openmmfalcon.molecule import geometry
 from openmmfalcon.molecule.chemistry import Chemistry
-from openmmfalcon.molecule.graph import Pair
+from openmmfalcon.molecule.graph import Pair, pair
 from openmmfalcon.molecule.held import HeldCentre, HeldTorsion, TorsionKind
 from openmmfalcon.molecule.peptides import find_peptide_bonds
 from openmmfalcon.molecule.potential import Potential
@@ -132,7 +132,11 @@ def _handed_neighbours(chemistry: Chemistry, atom: int) -> tuple[int, ...]:
         return neighbours if held else ()
     if len(neighbours) < 3:
         return ()
-    if chemistry.terms.springs and symbol is None and not any(key[1] == atom for key in chemistry.terms.angles):
+    terms = chemistry.terms
+    is_braced = any(pair(atom, other) in terms.arms for other in neighbours) or any(
+        ends in terms.springs for ends in combinations(neighbours, 2)
+    )
+    if not (is_braced or terms.runs_code):
         return ()  # A freely jointed bead has no shape to keep.
     if len(neighbours) == 4 and (symbol in ("C", "N") or max(chemistry.angles_at(atom)) < math.radians(155)):
         return neighbours

@@ -10,6 +10,7 @@ import openmm
 from openmm import unit
 
 from openmmfalcon.molecule.graph import Pair, pair
+from openmmfalcon.molecule.potential import make_context
 
 _LENGTH_GRID = np.geomspace(0.03, 3.0, 150)
 _ANGLE_GRID = np.radians(np.linspace(30.5, 179.5, 75))
@@ -31,15 +32,17 @@ class BondedTerms:
         angles: Rest angles by (i, centre, k), i < k.
         arms: The pairs that some angle term has for a side.
         torsions: The atoms of each torsion term, proper or improper.
+        runs_code: Whether some force, such as a machine-learned one, may hold more that cannot be read.
     """
 
     springs: dict[Pair, Spring]
     angles: dict[tuple[int, int, int], float]
     arms: frozenset[Pair]
     torsions: frozenset[frozenset[int]]
+    runs_code: bool
 
 
-def read_terms(system: openmm.System, parameters: dict[str, float]) -> BondedTerms:
+def read_terms(system: openmm.System, parameters: dict[str, float], runs_code: bool = False) -> BondedTerms:
     """Read the standard bonded forces, and scan the custom ones for their minima."""
     springs: dict[Pair, Spring] = {}
     angles: dict[tuple[int, int, int], float] = {}
@@ -64,7 +67,7 @@ def read_terms(system: openmm.System, parameters: dict[str, float]) -> BondedTer
         i, j, length = system.getConstraintParameters(n)
         springs[pair(i, j)] = Spring(length.value_in_unit(unit.nanometer), math.inf)
     arms.update(pair(end, centre) for i, centre, k in angles for end in (i, k))
-    return BondedTerms(springs, angles, frozenset(arms), frozenset(torsions))
+    return BondedTerms(springs, angles, frozenset(arms), frozenset(torsions), runs_code)
 
 
 def _minima(force: openmm.Force, parameters: dict[str, float]) -> Iterator[tuple[list[int], float, float]]:
@@ -109,7 +112,7 @@ def _scan(force: Any, kinds: list[tuple[float, ...]], parameters: dict[str, floa
         else:
             probe.addAngle(fixed, origin, moving, kind)
     system.addForce(probe)
-    context = openmm.Context(system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName("Reference"))
+    context = make_context(system, {})
 
     grid = _LENGTH_GRID if is_bond else _ANGLE_GRID
     slopes = np.empty((len(grid), len(kinds)))
