@@ -93,8 +93,21 @@ FALCON_INLINE void execute(const Instruction& instruction, float* const* places,
         const Operand<(Op::kArity > 1), (kConstants & 2) != 0> b(instruction.operands[1], places, constants);
         const Operand<(Op::kArity > 2), (kConstants & 4) != 0> c(instruction.operands[2], places, constants);
         float* target = places[instruction.target];
+#ifdef __clang__
+        // The target may be an operand. Clang then runs a plain loop one lane at a time, whatever the pragma says.
+        constexpr std::size_t kWidth = 16;
+#pragma unroll
+        for (std::size_t first = 0; first < kLanes; first += kWidth) {
+            float result[kWidth];
+#pragma omp simd
+            for (std::size_t i = 0; i < kWidth; ++i)
+                result[i] = Op::of(a[first + i], b[first + i], c[first + i], table);
+            for (std::size_t i = 0; i < kWidth; ++i) target[first + i] = result[i];
+        }
+#else
 #pragma omp simd
         for (std::size_t lane = 0; lane < kLanes; ++lane) target[lane] = Op::of(a[lane], b[lane], c[lane], table);
+#endif
     }
 }
 

@@ -209,6 +209,16 @@ def test_virtual_sites_are_placed_whatever_their_rows_hold(mode):
     np.testing.assert_allclose(found[1], forces, rtol=1e-3, atol=0.1)
 
 
+@pytest.mark.skipif(not hasattr(openmm, "SymmetrySite"), reason="this OpenMM has no SymmetrySite")
+def test_a_site_that_only_openmm_can_place_sends_everything_to_the_context():
+    system = system_of(make_nonbonded(np.random.default_rng(0)))
+    system.setParticleMass(11, 0)
+    system.setVirtualSite(11, openmm.SymmetrySite(0, *np.eye(3), openmm.Vec3(-0.4, 0, 0), False))
+    scorer = Scorer(system)
+    assert not scorer.vectorised
+    assert_scores_match(scorer, system, lattice())
+
+
 @pytest.mark.parametrize(("expression", "particle"), [("r", 99), ("sin(r, r)", 1), ("r + nowhere", 1), ("(r", 1)])
 def test_a_malformed_force_is_refused(expression, particle):
     force = openmm.CustomBondForce(expression)

@@ -7,7 +7,6 @@ from functools import partial
 import openmm
 
 from openmmfalcon.energy import bonded, generalized_born, pairs
-from openmmfalcon.energy.expression import NoKernelError
 from openmmfalcon.energy.stage import Scope, parameter_names
 from openmmfalcon.energy.tables import tabulated
 
