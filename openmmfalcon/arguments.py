@@ -1,7 +1,9 @@
 """Checks on the arguments that users pass."""
 
 import math
+import os
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -30,6 +32,15 @@ def seconds(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise FalconError(f"{name} must be a positive number of seconds, not {value!r}.")
     return float(value)
+
+
+def check_file_can_be_made(path: Any) -> None:
+    """Catch a mistyped path before the work that leads up to writing it."""
+    if not isinstance(path, str | os.PathLike):
+        raise FalconError(f"A file is named by a path, not by {type(path).__name__}.")
+    file = Path(path).expanduser()
+    if file.is_dir() or not file.parent.is_dir():
+        raise FalconError(f"Cannot write to {file}. Name a file in a folder that exists.")
 
 
 def check_fits_in_memory(n: int, n_particles: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -74,7 +74,7 @@ class Ensemble:
         self._origin = origin
         self._streams = streams
         self._model = model
-        self._estimator = Estimator(draws)
+        self._estimator = Estimator(draws, model.unseen_share(len(draws)))
 
     @classmethod
     def merge(cls, ensembles: Iterable["Ensemble"]) -> "Ensemble":
@@ -96,11 +96,12 @@ class Ensemble:
                 "Merge the results of separate sample() calls on one sampler, or of samplers with different seeds."
             )
         models = [part._model for part in parts]
+        shares = [model.heavy_shares for model in models if model.heavy_shares]
         worst = ModelDiagnostics(
             steps=min(model.steps for model in models),
             refined=any(model.refined for model in models),
             round_trip_error=_largest(model.round_trip_error for model in models),
-            coverage=_largest(model.coverage for model in models),
+            heavy_shares=np.max(shares, 0).tolist() if shares else None,
         )
         return parts[0]._derive(concatenate([part._draws for part in parts]), streams, worst)
 
@@ -162,7 +163,10 @@ class Ensemble:
             negative_share=self._negative_share,
             zero_share=float(np.isneginf(self._draws.log_weights).mean()),
             problem=self._estimator.problem,
-            **asdict(self._model),
+            steps=self._model.steps,
+            refined=self._model.refined,
+            round_trip_error=self._model.round_trip_error,
+            coverage=self._model.coverage,
         )
 
     def average(self, values: Any) -> Estimate:

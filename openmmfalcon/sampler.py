@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from openmmfalcon.energy.virtual_sites import VirtualSites
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError
 from openmmfalcon.flow.grids import time_grid
+from openmmfalcon.inference import smc
 from openmmfalcon.inference.diagnostics import ModelDiagnostics
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Target
@@ -132,9 +133,15 @@ class FalconSampler:
         record = self._model.record
         steps = steps or record.steps
         (stream,) = self._sampling_seed.spawn(1)
-        drawing, picking = stream.spawn(2)
+        drawing, planning, picking = stream.spawn(3)
+        target, times = self._target(), time_grid(steps)
+        refined = smc.is_needed(record.ess) if refine == "auto" else bool(refine)
         with Progress("Sampling") as progress:
-            draws = draw(self._target(), n, time_grid(steps), drawing, lambda done: progress.update("drawing", done))
+            if refined:
+                stages = smc.plan(target, times, planning)
+                draws = smc.refine(target, n, times, stages, drawing, partial(progress.update, "SMC"))
+            else:
+                draws = draw(target, n, times, drawing, partial(progress.update, "drawing"))
         return Ensemble(
             draws,
             temperature=self._snapshot.temperature,
@@ -142,19 +149,20 @@ class FalconSampler:
             rng=np.random.default_rng(picking),
             origin=self._origin,
             streams=frozenset({f"{stream.entropy} {stream.spawn_key}"}),
-            model=ModelDiagnostics(steps, False, record.round_trip_error, record.uncovered),
+            model=ModelDiagnostics(steps, refined, record.round_trip_error, record.heavy_shares),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, for `FalconSampler(system, model=path)`. It is trained first if need be."""
         self._snapshot.check_unchanged()
+        arguments.check_file_can_be_made(path)
         if not self._is_trained:
             self._make_ready()
         write_model(path, self._model.stored())
 
     def summary(self) -> str:
         """What is held and what is sampled, the temperature, the scorer, the device and the state of the model."""
-        return summarise(self._molecule, self._model, self._snapshot.temperature, self._scorer.describe())
+        return summarise(self._model, self._snapshot.temperature, self._scorer.describe())
 
     @property
     def _is_trained(self) -> bool:
@@ -190,7 +198,7 @@ class FalconSampler:
             cached = None if self._chosen_by_user else self._cached_model()
             if cached and cached.record.rounds >= self._model.record.rounds:
                 self._model = cached
-            yield Trainer(self._target(), self._molecule, self._model.record, self._training_seed, self._checkpoint)
+            yield Trainer(self._target(), self._model, self._training_seed, self._checkpoint)
 
     def _cached_model(self) -> Model | None:
         if self._cache and (stored := self._cache.load()):

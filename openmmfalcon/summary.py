@@ -1,14 +1,13 @@
 """A sampler described in words."""
 
 from openmmfalcon.molecule.coordinates import Kind
-from openmmfalcon.molecule.molecule import Molecule
 from openmmfalcon.training.model import Model
 from openmmfalcon.training.record import TrainingRecord
 
 
-def summarise(molecule: Molecule, model: Model, temperature: float, scorer: str) -> str:
+def summarise(model: Model, temperature: float, scorer: str) -> str:
     """One labelled line for each fact."""
-    zmatrix = model.design.zmatrix
+    molecule, zmatrix = model.molecule, model.design.zmatrix
     sampled = []
     for row in (zmatrix.rows[each.row] for each in zmatrix.soft):
         if row.kind is Kind.OFFSET:

@@ -38,7 +38,7 @@ def ensemble_of(x, log_weights, signs=None, families=None, *, positions=None, **
         "rng": np.random.default_rng(abs(hash(float(x[0]))) if np.isfinite(x[0]) else 0),
         "origin": "normal",
         "streams": frozenset([str(next(_streams))]),
-        "model": ModelDiagnostics(steps=2, refined=families is not None, round_trip_error=0.01, coverage=0.0),
+        "model": ModelDiagnostics(steps=2, refined=families is not None, round_trip_error=0.01, heavy_shares=[0.0] * 5),
     }
     return Ensemble(Draws(positions, x, log_weights, signs, families), **(defaults | options))
 

@@ -7,6 +7,10 @@ import numpy as np
 
 from openmmfalcon.inference.weights import MAX_NEGATIVE_SHARE
 
+# Multiples of the mean weight. A model is not used if more than `MAX_UNCOVERED` of the target is above the last.
+HEAVY_WEIGHTS = (10.0, 30.0, 100.0, 300.0, 1000.0)
+MAX_UNCOVERED = 0.01
+
 # A tail that only the very largest terms show is missed by a deep fit, so a fit to this many is made as well.
 _SHALLOW_DEPTH = 10
 # The mean of a Pareto law diverges at index 1, and a fit cannot tell 0.9 from that.
@@ -67,13 +71,23 @@ class ModelDiagnostics:
         steps: jumps of the flow map for each draw.
         refined: whether SMC refined the draws.
         round_trip_error: how far the map and its reverse are from undoing each other.
-        coverage: the share of independent walkers that lie where the model proposes too rarely; 0 is best.
+        heavy_shares: the shares of independent walkers whose weights would exceed each of `HEAVY_WEIGHTS`.
     """
 
     steps: int
     refined: bool
     round_trip_error: float | None = None
-    coverage: float | None = None
+    heavy_shares: list[float] | None = None
+
+    @property
+    def coverage(self) -> float | None:
+        """The share of independent walkers that lie where the model proposes too rarely; 0 is best."""
+        return None if self.heavy_shares is None else self.heavy_shares[-1]
+
+    def unseen_share(self, draws: int) -> float:
+        """The share of the target that so many draws would visit less than three times, and so may miss outright."""
+        pairs = zip(HEAVY_WEIGHTS, self.heavy_shares or [0.0] * len(HEAVY_WEIGHTS), strict=True)
+        return max((share for weight, share in pairs if draws * share / weight < 3), default=0.0)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
-from openmmfalcon.inference.diagnostics import fit_tail
+from openmmfalcon.inference.diagnostics import MAX_UNCOVERED, fit_tail
 from openmmfalcon.inference.weights import Draws, effective_count, scaled_weights
 
 FEWEST_DRAWS = 20
@@ -27,6 +27,8 @@ MAX_TAIL_INDEX = 0.7
 HARMLESS_UNSEEN_SHARE = 0.03
 MAX_UNSEEN_SHARE = 0.3
 
+# What single precision in the model and the kernels may add to ln Z. It shows only where the model is all but exact.
+_ROUNDING = 2e-4
 _Z95 = 1.96
 _PROBE_DISTANCES = 8
 _REMEDY = "Draw more samples, train for longer, or sample with refine=True."
@@ -83,7 +85,9 @@ class _Support:
 class Estimator:
     """Self-normalised estimates from one set of draws, in plain numbers and kT. Each takes time linear in n."""
 
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: Draws, unseen_share: float = 0.0) -> None:
+        """`unseen_share` is how much of the target, by outside evidence, these draws are too few to have visited."""
+        self._unseen_share = unseen_share
         self._draws = draws
         self._families = None if draws.families is None else draws.family_indices()
         self._family_count = len(draws) if self._families is None else int(self._families.max()) + 1
@@ -107,6 +111,13 @@ class Estimator:
     @property
     def problem(self) -> str | None:
         """Why the weights support no estimate at all, or None."""
+        # What is missing must be small beside the statistical error of a population, which is up to 0.5 / √ESS.
+        limit = max(MAX_UNCOVERED, 0.5 / math.sqrt(max(self._overall.families, 1)))
+        if self._overall.problem is None and self._unseen_share > limit:
+            return (
+                f"Independent walkers find about {self._unseen_share:.0%} of the distribution in states that so few "
+                f"draws are unlikely to visit. {_REMEDY}"
+            )
         return self._overall.problem
 
     @property
@@ -166,7 +177,7 @@ class Estimator:
     def free_energy(self) -> tuple[float, float]:
         """−ln Z and its error."""
         self._require_sound_weights()
-        return -self.log_z, self._error(self._weights - 1 / len(self._weights), [self._overall])
+        return -self.log_z, math.hypot(self._error(self._weights - 1 / len(self._weights), [self._overall]), _ROUNDING)
 
     def _population(self, mask: np.ndarray, name: str) -> tuple[float, float]:
         inside = self._support(self._weights * mask, f"The state where {name} are true")

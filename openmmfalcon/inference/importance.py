@@ -1,20 +1,32 @@
-"""Plain importance sampling: draws from the proposal, weighted by the System's own energies."""
+"""Importance sampling: draws from the proposal, weighted by the System's own energies, in batches on all cores."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from openmmfalcon.inference.target import Target
+from openmmfalcon.inference.target import Target, finite_or_zero_weight
 from openmmfalcon.inference.weights import Draws
 from openmmfalcon.inference.workers import Workers, torch_generator
 
 _AUDITED = 3
 
 
+class Batch(NamedTuple):
+    """One batch of `Draws`, as tensors."""
+
+    positions: Tensor
+    energies: Tensor
+    log_weights: Tensor
+    signs: Tensor
+
+
 def batch_size(target: Target) -> int:
     """Large enough to hide the cost of calling torch, and small enough for a batch to stay in the caches."""
+    if target.scorer.context_seconds > 1e-3:
+        return 128
     return 2048 if target.proposal.n_stiff < 100 else 1024
 
 
@@ -25,41 +37,49 @@ def draw(
     seed: np.random.SeedSequence,
     on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Draws:
-    """`n` independent weighted draws. Each batch has its own random stream, so the thread count does not matter."""
+    """`n` independent weighted draws."""
     proposal = target.proposal
-    positions = np.empty((n, len(proposal.placement.slots), 3), dtype=np.float32)
-    energies, log_q, signs = np.empty(n), np.empty(n), np.empty(n, dtype=np.int8)
-    size = batch_size(target)
-    batches = [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
     @torch.inference_mode()
-    def propose(rows: slice, stream: np.random.SeedSequence) -> None:
-        shape = (proposal.n_soft + proposal.n_stiff, rows.stop - rows.start)
+    def propose(count: int, stream: np.random.SeedSequence) -> Batch:
+        shape = (proposal.n_soft + proposal.n_stiff, count)
         noise = torch.randn(shape, generator=torch_generator(stream), dtype=torch.float32)
-        positions[rows], log_q[rows], signs[rows] = (each.numpy() for each in proposal(noise.T, times))
-        score(rows)
+        positions, log_q, signs = proposal(noise.T, times)
+        energies = target.scorer.energies(positions, threads=1)
+        return Batch(positions, energies, finite_or_zero_weight(-energies / target.kt - log_q), signs)
 
-    def score(rows: slice) -> None:
-        energies[rows] = target.scorer.energies(torch.from_numpy(positions[rows]), threads=1).numpy()
-
-    def log_weights() -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return np.nan_to_num(-energies / target.kt - log_q, False, -np.inf, -np.inf, -np.inf)
-
-    with Workers(len(batches)) as workers:
-        streams = zip(batches, seed.spawn(len(batches)), strict=True)
-        for done, _ in enumerate(workers.stream(lambda task: propose(*task), streams), 1):
-            on_progress(done / len(batches))
-        while not passes_audit(target, positions, energies, weights := log_weights()):
-            workers.map(score, batches)
-    return Draws(positions, energies, weights, signs)
+    return collect(target, n, propose, seed, on_progress)
 
 
-def passes_audit(target: Target, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray) -> bool:
-    """Check the first few draws, which are random, and the heaviest few against the Context.
+def collect(
+    target: Target,
+    n: int,
+    make_batch: Callable[[int, np.random.SeedSequence], Batch],
+    seed: np.random.SeedSequence,
+    on_progress: Callable[[float], None],
+    families: np.ndarray | None = None,
+) -> Draws:
+    """Fill `n` draws batch by batch, and have the Context confirm their energies.
 
-    If this fails, the scorer has stopped using the kernels at fault, and all energies must be computed again.
+    Each batch has its own random stream, so the number of threads does not change the draws. `seed` is not used up.
     """
-    few = min(_AUDITED, len(energies))
-    rows = np.union1d(np.arange(few), np.argpartition(log_weights, -few)[-few:])
-    return target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows]))
+    positions = np.empty((n, len(target.proposal.placement.slots), 3), dtype=np.float32)
+    energies, log_weights, signs = np.empty(n), np.empty(n), np.empty(n, dtype=np.int8)
+    size = batch_size(target)
+    starts = range(0, n, size)
+
+    def fill(start: int) -> None:
+        stream = np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, start))
+        batch = make_batch(min(size, n - start), stream)
+        rows = slice(start, start + size)
+        positions[rows], energies[rows], log_weights[rows], signs[rows] = (part.numpy() for part in batch)
+
+    few = min(_AUDITED, n)
+    with Workers(len(starts)) as workers:
+        while True:
+            for done, _ in enumerate(workers.stream(fill, starts), 1):
+                on_progress(done / len(starts))
+            # The first few draws are as random as any. If the check fails, the kernels at fault are not used again.
+            rows = np.union1d(np.arange(few), np.argpartition(log_weights, -few)[-few:])
+            if target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows])):
+                return Draws(positions, energies, log_weights, signs, families)

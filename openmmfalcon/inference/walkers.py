@@ -12,6 +12,7 @@ from torch import Tensor
 
 from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight
 
+# The angle by which a move renews the stiff noise.
 _REFRESH = 0.3
 
 
@@ -38,21 +39,42 @@ class Walkers:
         self.generator = generator
         self.points, _ = self._completed(start[:, torch.randint(start.shape[1], (size,), generator=generator)])
 
-    @torch.no_grad()
     def wander(self, moves: int, beta: float) -> Tensor:
         """Make local moves, which use neither the flow map nor the warp. Returns ln w."""
-        stiff = self.target.proposal.stiff
+        return self._move(moves, beta, 0.0).log_w
+
+    @torch.no_grad()
+    def advance(self, beta: float, tilt: float) -> tuple[Visits, Visits]:
+        """A local move, then a jump to a fresh draw of the warp. Returns the walkers before the jump, and the draws.
+
+        The walkers' density gets a further factor (w^β / q)^tilt, which draws them to where the model falls short.
+        """
+        walkers = self._move(1, beta, tilt)
+        torsions, log_q = self.target.proposal.warp(self._uniform(*self.points.torsions.shape))
+        draws = Visits(*self._completed(torsions), log_q)
+        accepted = self._accepts((1 + tilt) * (beta * (draws.log_w - walkers.log_w) - (draws.log_q - walkers.log_q)))
+        self.points = draws.points.where(accepted, self.points)
+        return walkers, draws
+
+    @torch.no_grad()
+    def _move(self, moves: int, beta: float, tilt: float) -> Visits:
+        stiff, warp = self.target.proposal.stiff, self.target.proposal.warp
+
+        def density(torsions: Tensor) -> Tensor:
+            return warp.log_density(torsions) if tilt else torsions.new_zeros(torsions.shape[1])
+
         torsions, whitened, log_p, _ = self.points
-        noise, log_q = stiff.inverse(whitened, stiff.condition(torsions))
-        log_w = finite_or_zero_weight(log_p - log_q)
+        noise, log_q_stiff = stiff.inverse(whitened, stiff.condition(torsions))
+        log_w, log_q = finite_or_zero_weight(log_p - log_q_stiff), density(torsions)
         moved = torch.zeros_like(log_w, dtype=torch.bool)
-        for _ in range(moves if len(torsions) else 0):
-            new_torsions = self._turned(torsions)
-            new_noise = refreshed(noise, _REFRESH, self.generator)
+        for _ in range(moves):
+            new_torsions, new_noise = self._turned(torsions), refreshed(noise, _REFRESH, self.generator)
             new_whitened, new_log_w = self.target.complete(new_torsions, new_noise)
-            accepted = self._accepts(beta * (new_log_w - log_w))
+            new_log_q = density(new_torsions)
+            accepted = self._accepts((1 + tilt) * beta * (new_log_w - log_w) - tilt * (new_log_q - log_q))
             torsions, whitened = new_torsions.where(accepted, torsions), new_whitened.where(accepted, whitened)
-            noise, log_w = new_noise.where(accepted, noise), new_log_w.where(accepted, log_w)
+            noise = new_noise.where(accepted, noise)
+            log_w, log_q = new_log_w.where(accepted, log_w), new_log_q.where(accepted, log_q)
             moved |= accepted
         if moved.any():
             rows = moved.nonzero()[:, 0]
@@ -60,19 +82,7 @@ class Walkers:
             self.points = Points._make(
                 old.index_copy(-1, rows, new) for old, new in zip(self.points, scored, strict=True)
             )
-        return log_w
-
-    @torch.no_grad()
-    def advance(self, moves: int, beta: float) -> tuple[Visits, Visits]:
-        """Local moves, then one jump to a fresh draw of the warp. Returns the walkers, and the draws."""
-        proposal = self.target.proposal
-        log_w = self.wander(moves, beta)
-        walkers = Visits(self.points, log_w, proposal.warp.log_density(self.points.torsions))
-        torsions, log_q = proposal.warp(self._uniform(*self.points.torsions.shape))
-        draws = Visits(*self._completed(torsions), log_q)
-        accepted = self._accepts(beta * (draws.log_w - walkers.log_w) - (draws.log_q - walkers.log_q))
-        self.points = draws.points.where(accepted, self.points)
-        return walkers, draws
+        return Visits(self.points, log_w, log_q)
 
     def _completed(self, torsions: Tensor) -> tuple[Points, Tensor]:
         """Points with fresh stiff coordinates at these torsions, and their ln w."""

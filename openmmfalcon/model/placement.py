@@ -65,7 +65,7 @@ class Placement(nn.Module):
         self.fixed = nn.Buffer(torch.tensor(values, dtype=torch.float32)[:, None], persistent=False)
         self.source = indices([source[each] for each in table])
         self.free = indices([table.index(each) for each in free])
-        self.references = indices([[slot[row[role]] for row in rows] for role in (1, 2, 3, 4)])
+        self.references = indices([[slot[atom] for atom in row[1:5]] for row in rows])
         self.polar = indices(rows_of(Kind.AXIS, Kind.TORSION, Kind.OFFSET))
         self.linear = indices(rows_of(Kind.LINEAR))
         self.closure = indices(rows_of(Kind.CLOSURE))
@@ -99,7 +99,7 @@ class Placement(nn.Module):
         for level, size in enumerate(self.level_sizes):
             stop = start + size
             origin, along, across, normal, distance = _frame(
-                placed.index_select(0, self.references[:, start:stop].flatten())
+                placed.index_select(0, self.references[start:stop].T.flatten())
             )
             x, y, z = steps[level].chunk(3, 1)
             if self.level_closes[level]:
@@ -118,7 +118,7 @@ class Placement(nn.Module):
         """The coordinates (D, B) of positions (N, 3, B) in any frame, with dihedrals in (−π, π]."""
         atoms = positions[self.atoms] - positions[self.atoms[:1]]
         placed = torch.cat([self.anchors[:2].expand(-1, -1, atoms.shape[2]), atoms])
-        origin, along, across, normal, distance = _frame(placed[self.references.flatten()])
+        origin, along, across, normal, distance = _frame(placed[self.references.T.flatten()])
         x, y, z = (_dot(atoms[1:] - origin, unit)[:, 0] for unit in (along, across, normal))
         height = y.hypot(z)
         length, angle, dihedral = x.hypot(height), height.atan2(x), z.atan2(y)

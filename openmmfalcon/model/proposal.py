@@ -27,9 +27,9 @@ class Proposal(nn.Module):
         self.n_soft, self.n_stiff = len(design.zmatrix.soft), len(design.zmatrix.stiff)
         network = TorusNetwork(self.n_soft, design.flow_width, design.flow_depth, design.flow_harmonics, generator)
         self.flow = FlowMap(Torus(self.n_soft), network)
-        self.warp = TorsionWarp(self.n_soft, design.warp_width, design.warp_depth, generator)
-        self.stiff = StiffStage(self.n_soft, design.level_sizes, design.near, design.stiff_width, generator)
+        self.warp = TorsionWarp(design, generator)
         self.placement = Placement(design.zmatrix, molecule.n_particles, molecule.constraints)
+        self.stiff = StiffStage(design, generator)
         self.constraint_measure = ConstraintMeasure(sorted(molecule.constraints), molecule.masses)
         self.is_held = HeldCheck(molecule.held)
         self.sites = sites
@@ -42,9 +42,14 @@ class Proposal(nn.Module):
         log_q is +∞ for a draw outside the held configuration or the coordinates' domain.
         """
         torsions, log_q_soft, sign = self.torsions(noise[:, : self.n_soft], self.times if times is None else times)
-        whitened, log_q_stiff = self.stiff(noise[:, self.n_soft :].T.contiguous(), self.stiff.condition(torsions))
+        positions, log_q_stiff = self.completed(torsions, noise[:, self.n_soft :].T.contiguous())
+        return positions, log_q_soft + log_q_stiff, sign
+
+    def completed(self, torsions: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Positions (B, N, 3) from torsions (d, B) and stiff noise (n, B), and their log density given the torsions."""
+        whitened, log_q = self.stiff(noise, self.stiff.condition(torsions))
         positions, log_measure = self.conformations(torsions, whitened)
-        return self.sites(positions), log_q_soft + log_q_stiff - log_measure, sign
+        return self.sites(positions), log_q - log_measure
 
     def torsions(self, noise: Tensor, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Soft coordinates (d, B) from normal noise (B, d), with their log density and sign."""

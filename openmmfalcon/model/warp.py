@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from openmmfalcon.flow.parameters import uniform_parameter, zero_parameter
+from openmmfalcon.model.design import Design
 
 INPUT_HARMONICS = 3
 _OUTPUT_HARMONICS = 16
@@ -28,13 +29,15 @@ class TorsionWarp(nn.Module):
     of any torsion is ever left out.
     """
 
-    def __init__(self, dimension: int, width: int, depth: int, generator: torch.Generator) -> None:
+    def __init__(self, design: Design, generator: torch.Generator) -> None:
         super().__init__()
+        dimension, width, depth = len(design.influence), design.warp_width, design.warp_depth
         self.features_each = 2 * INPUT_HARMONICS
         self.uniform_share = _UNIFORM_SHARE / max(dimension, 2)
         features = self.features_each * dimension
-        visible = torch.arange(features) < self.features_each * torch.arange(dimension)[:, None]
-        self.mask = nn.Buffer((visible / visible.sum(1, keepdim=True).clamp_min(1) ** 0.25)[:, None], persistent=False)
+        influence = torch.tensor([row + [0.0] * (dimension - len(row)) for row in design.influence])
+        visible = influence.view(dimension, 1, dimension).repeat_interleave(self.features_each, 2)
+        self.mask = nn.Buffer(visible / visible.square().sum(2, keepdim=True).clamp_min(1) ** 0.25, persistent=False)
         gain = torch.arange(1, _OUTPUT_HARMONICS + 1).pow(-0.5).repeat(2)
         self.gain = nn.Buffer(gain, persistent=False)
         self.knots = nn.Buffer(torch.linspace(-math.pi, math.pi, _KNOTS + 1).repeat(dimension, 1))
@@ -56,7 +59,7 @@ class TorsionWarp(nn.Module):
         for i in range(dimension):
             known = self.features_each * i
             first = torch.addmm(self.first_bias[i], first_weight[i, :, :known], features[:known])
-            masses = self._masses(first[None], basis, spans, i, i + 1)[0]
+            masses = self._logits(first[None], basis, spans, i, i + 1)[0].softmax(0)
             masses = masses.mul_(1 - self.uniform_share).add_(spans[i] * (self.uniform_share / (2 * math.pi)))
             excess = torch.addmm(levels[i], running[i], masses, alpha=-1)
             below = (excess[1:-1].sign().sum(0) + (excess.shape[0] - 2)).div(2).long()
@@ -72,18 +75,28 @@ class TorsionWarp(nn.Module):
         return torsions, densities.log().sum(0)
 
     def log_density(self, torsions: Tensor) -> Tensor:
-        """The log density (B,) at torsions (d, B) in [−π, π], for all of them in one pass."""
+        """The log density (B,) at torsions (d, B) in [−π, π]."""
+        return self.with_uniform_share(self.learned_log_densities(torsions))
+
+    def learned_log_densities(self, torsions: Tensor) -> Tensor:
+        """Each torsion's conditional log density (d, B) without the uniform share, all in one pass."""
         first = torch.addmm(
             self.first_bias.flatten(0, 1), (self.first_weight * self.mask).flatten(0, 1), torsion_features(torsions)
         )
         basis, _, spans = self._quadrature()
-        masses = self._masses(first.unflatten(0, self.first_bias.shape[:2]), basis, spans, 0, len(torsions))
+        logs = self._logits(first.unflatten(0, self.first_bias.shape[:2]), basis, spans, 0, len(torsions)).log_softmax(
+            1
+        )
         below = torch.searchsorted(self.knots[:, 1:-1].contiguous(), torsions.contiguous())
         ends = torch.stack([below, below + 1], 1)
         start, stop = self.knots.gather(1, below), self.knots.gather(1, below + 1)
-        left, right = (masses.gather(1, ends) / spans.expand_as(masses).gather(1, ends)).unbind(1)
-        learned = torch.lerp(left, right, ((torsions - start) / (stop - start)).clamp(0, 1))
-        return (learned * (1 - self.uniform_share) + self.uniform_share / (2 * math.pi)).log().sum(0)
+        share = ((torsions - start) / (stop - start)).clamp(0, 1)
+        factors = torch.stack([1 - share, share], 1) / spans.expand_as(logs).gather(1, ends)
+        return torch.logaddexp(*(logs.gather(1, ends) + factors.log()).unbind(1))
+
+    def with_uniform_share(self, learned: Tensor) -> Tensor:
+        """The log density (B,) from `learned_log_densities`."""
+        return (learned.exp() * (1 - self.uniform_share) + self.uniform_share / math.tau).log().sum(0)
 
     def place_knots(self, torsions: Tensor) -> None:
         """Crowd the knots where `torsions` (d, B) lie. The Fourier coefficients keep their meaning."""
@@ -107,12 +120,12 @@ class TorsionWarp(nn.Module):
         running = self.knots.new_ones(knots, knots).tril(-1) + torch.diag_embed(before / spans)
         return modes.transpose(1, 2) * self.gain, running, spans[:, :, None]
 
-    def _masses(self, first: Tensor, basis: Tensor, spans: Tensor, start: int, stop: int) -> Tensor:
-        """The learned masses (·, K, B) at the knots of torsions start to stop, from their first layers."""
+    def _logits(self, first: Tensor, basis: Tensor, spans: Tensor, start: int, stop: int) -> Tensor:
+        """Logits (·, K, B) of the learned masses at the knots of torsions start to stop, from their first layers."""
         hidden = silu(first)
         for layer in range(self.hidden_weight.shape[0]):
             weight, bias = self.hidden_weight[layer, start:stop], self.hidden_bias[layer, start:stop]
             hidden = hidden + silu(torch.baddbmm(bias, weight, hidden))
         modes = basis[start:stop]
         bias = torch.baddbmm(spans[start:stop].log(), modes, self.last_bias[start:stop])
-        return torch.baddbmm(bias, modes @ self.last_weight[start:stop], hidden).softmax(1)
+        return torch.baddbmm(bias, modes @ self.last_weight[start:stop], hidden)

@@ -1,6 +1,6 @@
 """Internal coordinates: which atoms each atom is placed from, and which of its three numbers are soft."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -62,6 +62,11 @@ class ZMatrix:
             tuple(map(Coordinate._make, fields["soft"])),
             tuple(map(Coordinate._make, fields["stiff"])),
         )
+
+    def relabelled(self, labels: dict[int, int]) -> "ZMatrix":
+        """The same coordinates, with these atoms renamed."""
+        rows = tuple(Row._make([*(labels.get(atom, atom) for atom in row[:5]), row.kind]) for row in self.rows)
+        return replace(self, root=labels.get(self.root, self.root), rows=rows)
 
     def bond(self, coordinate: Coordinate) -> tuple[int, int] | None:
         """The sorted pair of atoms whose distance this coordinate is, if it is a length."""

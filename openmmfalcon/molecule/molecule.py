@@ -2,8 +2,9 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,26 @@ class Molecule:
     def positions(self) -> np.ndarray:
         """(N, 3) in nm: a local minimum near the start, with the constraints met. Found on first use."""
         return self._start.relax(self.held, self.chemistry, self.label)
+
+    def swaps_from(self, identity: str, signs: list[int]) -> dict[int, int] | None:
+        """Swaps of equivalent end atoms, such as a methyl's hydrogens, that turn another molecule into this one.
+
+        The other has this `identity`, and these signs at its held centres. None if there are no such swaps.
+        """
+        if len(signs) != len(self.held.centres):
+            return None
+        centres = tuple(replace(centre, sign=sign) for centre, sign in zip(self.held.centres, signs, strict=True))
+        other = replace(self.held, centres=centres)
+        if identity != _identity(self.n_particles, self.chemistry, list(self.constraints), other):
+            return None
+        swaps: dict[int, int] = {}
+        for centre in set(self.held.centres) - set(centres):
+            ends = [atom for atom in centre.neighbours if len(self.chemistry.graph.neighbours[atom]) == 1]
+            twins = [(a, b) for a, b in combinations(ends, 2) if self.chemistry.kinds[a] == self.chemistry.kinds[b]]
+            if centre.stereogenic or not twins:
+                return None
+            swaps |= dict([twins[0], twins[0][::-1]])
+        return swaps
 
 
 def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:

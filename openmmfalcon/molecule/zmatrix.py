@@ -20,6 +20,8 @@ _STRAIGHT_COSINE = math.cos(math.radians(155))
 # Sines of the dihedrals past which a centre counts as pyramidal, and a ring as puckered.
 _PYRAMIDAL = 0.25
 _PUCKERED = 0.12
+# A held torsion with this many atoms on both sides swings them into contact, which makes it far from Gaussian.
+_LONG_LEVER = 10
 
 
 def build_zmatrix(molecule: Molecule) -> ZMatrix:
@@ -135,7 +137,7 @@ class _Builder:
             head, tail = self._reference(parent, axis, ring)
             kind = Kind.LINEAR if parent in self.linear else Kind.TORSION
             turns = flexible or not self.rings.has_edge(parent, axis)
-            held = frozenset((parent, tail)) in self.held_bonds
+            held = frozenset((parent, tail)) in self.held_bonds and not self._swings_far(parent, axis)
             self._add(Row(atom, parent, axis, head, tail, kind), kind is Kind.TORSION and turns and not held)
 
     def _reference(self, parent: int, axis: int, ring: list[int] | None) -> tuple[int, int]:
@@ -156,6 +158,10 @@ class _Builder:
     @staticmethod
     def _ring_first(atoms: list[int], ring: list[int] | None) -> list[int]:
         return sorted(atoms, key=lambda atom: atom not in (ring or ()))
+
+    def _swings_far(self, a: int, b: int) -> bool:
+        sides = nx.connected_components(nx.restricted_view(self.graph, [], [(a, b)]))
+        return min(map(len, sides)) >= _LONG_LEVER
 
     def _is_linear(self, atom: int) -> bool:
         if self.graph.degree[atom] != 2 or self.rings.degree[atom]:

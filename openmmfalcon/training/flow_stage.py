@@ -57,8 +57,7 @@ def choose_steps(target: Target, record: TrainingRecord, draws: int, seed: np.ra
     best = 0.0
     for steps in _STEP_COUNTS:
         # The same noise for every count, so that their differences stand out.
-        same_seed = np.random.SeedSequence(seed.entropy, spawn_key=seed.spawn_key)
-        pilot = draw(target, draws, time_grid(steps), same_seed)
+        pilot = draw(target, draws, time_grid(steps), seed)
         if negative_share(pilot.log_weights, pilot.signs) > MAX_NEGATIVE_SHARE / 10 and steps < _STEP_COUNTS[-1]:
             continue
         ess = ess_fraction(pilot.log_weights, pilot.signs)

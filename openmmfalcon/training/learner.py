@@ -14,18 +14,19 @@ from openmmfalcon.inference.workers import Workers
 from openmmfalcon.training.adam import Adam
 from openmmfalcon.training.objectives import bennett_offset, stiff_loss, warp_loss
 
+_TILT = 0.5
+
 
 @dataclass(frozen=True)
 class Effort:
     """How a round divides its work."""
 
     groups: int = 2
-    group_size: int = 768
-    moves: int = 1
-    remembered_rounds: int = 6
+    group_size: int = 384
+    remembered_rounds: int = 10
     warp_steps: int = 8
     warp_batch: int = 512
-    warp_rate: float = 6e-3
+    warp_rate: float = 8e-3
     stiff_steps: int = 8
     stiff_batch: int = 256
     stiff_rate: float = 6e-3
@@ -82,7 +83,7 @@ class Learner:
 
     def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
         """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""
-        pairs = self._workers.map(lambda group: group.advance(self._effort.moves, beta), self._groups)
+        pairs = self._workers.map(lambda group: group.advance(beta, _TILT), self._groups)
         self._memory.extend(visits for pair in pairs for visits in pair)
         ((log_p, log_ratios),) = self._workers.run(partial(self._normalised, beta))
         self._workers.run(

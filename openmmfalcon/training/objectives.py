@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.inference.target import Points
-from openmmfalcon.model.stiff import Conditioning, StiffStage
+from openmmfalcon.model.conditioner import Conditioning
+from openmmfalcon.model.stiff import StiffStage
 from openmmfalcon.model.warp import TorsionWarp
 
-_LARGEST_PULL = 4.0
+_LARGEST_PULL = 1.5
+_REVIVAL = 0.2
 
 
 def bennett_offset(log_ratios: Tensor) -> float:
@@ -29,9 +31,12 @@ def warp_loss(warp: TorsionWarp, torsions: Tensor, log_p: Tensor) -> Tensor:
 
     That gradient is −∫ (p − q) ∇ ln q, and (p − q) / (p + q) = tanh(ln(p / q) / 2) is bounded.
     """
-    log_q = warp.log_density(torsions)
+    learned = warp.learned_log_densities(torsions)
+    log_q = warp.with_uniform_share(learned)
     excess = ((log_p - log_q.detach()) / 2).tanh()
-    return -((excess - excess.mean()) * log_q).mean()
+    excess = excess - excess.mean()
+    # Far below the uniform share, ln q has no gradient, and a basin that was lost there could never come back.
+    return -(excess * torch.where(excess > 0, log_q.lerp(learned.sum(0), _REVIVAL), log_q)).mean()
 
 
 def stiff_loss(stiff: StiffStage, points: Points) -> Tensor:
@@ -42,7 +47,7 @@ def stiff_loss(stiff: StiffStage, points: Points) -> Tensor:
     given = stiff.condition(points.torsions)
     noise, _ = stiff.inverse(points.whitened, given)
     variable = noise.detach().requires_grad_()
-    whitened, log_q = stiff(variable, Conditioning(given.mean.detach(), given.local.detach()))
+    whitened, log_q = stiff(variable, Conditioning._make(each.detach() for each in given))
     (pull,) = torch.autograd.grad((whitened * points.gradient).sum() - log_q.sum(), variable)
     # Clashes pull without bound, so each point's pull is capped.
     size = pull.square().sum(0).sqrt()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from openmmfalcon.inference.coverage import MAX_UNCOVERED
+from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
 
 
 @dataclass
@@ -16,7 +16,7 @@ class TrainingRecord:
         steps: Jumps of the flow map for each draw.
         ess: The ESS fraction of a pilot draw.
         round_trip_error: The root mean square miss of the flow map and its reverse, in radians.
-        uncovered: The share of independent walkers that lie where the model proposes too rarely.
+        heavy_shares: The coverage check's result, as in `ModelDiagnostics`.
     """
 
     rounds: int = 0
@@ -26,8 +26,8 @@ class TrainingRecord:
     steps: int = 1
     ess: float | None = None
     round_trip_error: float | None = None
-    uncovered: float | None = None
+    heavy_shares: list[float] | None = None
 
     @property
     def is_covered(self) -> bool:
-        return self.uncovered is not None and self.uncovered <= MAX_UNCOVERED
+        return self.heavy_shares is not None and self.heavy_shares[-1] <= MAX_UNCOVERED

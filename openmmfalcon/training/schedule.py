@@ -34,8 +34,8 @@ class Schedule:
     def __init__(self, record: TrainingRecord, n_soft: int, seconds: float, thorough: bool) -> None:
         self._record, self._seconds, self._thorough = record, seconds, thorough
         self._annealing_rounds = 10 + 3 * n_soft
-        # Flattening makes rare basins too common rather than too rare. This much costs about 2% of the ESS.
-        self._flattening = 0.2 / math.sqrt(n_soft + 3)
+        # Flattening makes rare basins too common rather than too rare. This much costs about 4% of the ESS.
+        self._flattening = 0.3 / math.sqrt(n_soft + 3)
         self._start = monotonic()
         self._rounds = 0
         self._overlaps: list[float] = []

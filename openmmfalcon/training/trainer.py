@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from time import monotonic
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from openmmfalcon.errors import UnreliableEstimateError
@@ -14,12 +13,12 @@ from openmmfalcon.inference.coverage import check_coverage
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Points, Target
 from openmmfalcon.inference.workers import Workers, torch_generator
-from openmmfalcon.molecule.molecule import Molecule
+from openmmfalcon.molecule.coordinates import DIHEDRAL, Coordinate, Kind
 from openmmfalcon.training.flow_stage import choose_steps, train_flow_map
 from openmmfalcon.training.harmonic_start import start_harmonic
 from openmmfalcon.training.learner import Effort, Learner
+from openmmfalcon.training.model import Model
 from openmmfalcon.training.progress import Progress, notify
-from openmmfalcon.training.record import TrainingRecord
 from openmmfalcon.training.schedule import Schedule, default_seconds
 
 _SECONDS_BETWEEN_CHECKPOINTS = 20.0
@@ -28,17 +27,17 @@ _REPAIRS = 2
 
 
 class Trainer:
-    """Improves `target.proposal` in place and keeps `record` up to date. `checkpoint` is called to store both."""
+    """Improves `model` in place. `checkpoint` is called whenever it is worth storing."""
 
     def __init__(
         self,
         target: Target,
-        molecule: Molecule,
-        record: TrainingRecord,
+        model: Model,
         seed: np.random.SeedSequence,
         checkpoint: Callable[[], None],
     ) -> None:
-        self._target, self._molecule, self._record = target, molecule, record
+        self._target, self._molecule, self._record = target, model.molecule, model.record
+        self._zmatrix = model.design.zmatrix
         self._seed, self._checkpoint = seed, checkpoint
         self._missed: Points | None = None
 
@@ -67,22 +66,18 @@ class Trainer:
 
     def ensure_coverage(self) -> None:
         """Check coverage unless that is known, and train on while it fails."""
-        record = self._record
-        for repair in range(_REPAIRS + 1):
-            if record.uncovered is None:
-                self._check_coverage()
-            if record.is_covered:
+        for repairs_left in range(_REPAIRS, -1, -1):
+            uncovered = (self._record.heavy_shares or self._check_coverage())[-1]
+            if self._record.is_covered:
                 return
-            if repair < _REPAIRS:
-                notify(
-                    f"The model all but misses about {record.uncovered:.0%} of the distribution, so training goes on."
+            if not repairs_left:
+                raise UnreliableEstimateError(
+                    f"Independent walkers find about {uncovered:.0%} of the distribution in states that the model all "
+                    "but never proposes, so its answers would be wrong. Train for longer with train(time_limit=...). "
+                    "If that does not help, the molecule is too flexible for this method."
                 )
-                self.train()
-        raise UnreliableEstimateError(
-            f"Independent walkers find about {record.uncovered:.0%} of the distribution in states that the model all "
-            "but never proposes, so its answers would be wrong. Train for longer with train(time_limit=...). If that "
-            "does not help, the molecule is too flexible for this method."
-        )
+            notify(f"The model all but misses about {uncovered:.0%} of the distribution, so training goes on.")
+            self.train()
 
     @cached_property
     def _effort(self) -> Effort:
@@ -100,7 +95,7 @@ class Trainer:
         # The flow map corrects one particular warp, and that warp is about to change.
         proposal.flow.network.rescale(0.0)
         record.finished, record.steps = False, 1
-        record.ess = record.round_trip_error = record.uncovered = None
+        record.ess = record.round_trip_error = record.heavy_shares = None
         start, _ = proposal.measure(self._molecule.positions[None])
         learner = Learner(self._target, start, self._effort, workers, torch_generator(self._next_seed()))
         learner.spread(schedule.beta)
@@ -127,13 +122,16 @@ class Trainer:
             train_flow_map(self._target, beta, draws, min(2 * rounds, 4000), workers, self._next_seed(), report)
         choose_steps(self._target, self._record, size * min(2 + rounds // 5, 60), self._next_seed())
 
-    def _check_coverage(self) -> None:
-        target, size = self._target, self._effort.group_size
-        pilot = draw(target, 10 * size, time_grid(self._record.steps), self._next_seed())
-        log_z = float(np.logaddexp.reduce(pilot.log_weights) - np.log(len(pilot)))
-        with Workers(2) as workers, torch.no_grad():
-            start, _ = target.proposal.measure(self._molecule.positions[None])
-            self._record.uncovered, self._missed = check_coverage(
-                target, start, log_z, size // 2, workers, self._next_seed()
-            )
+    def _check_coverage(self) -> list[float]:
+        size, molecule = self._effort.group_size, self._molecule
+        pilot = draw(self._target, 20 * size, time_grid(self._record.steps), self._next_seed())
+        # Walkers share the model's coordinates, which are least certain for rings and inverting centres.
+        with_dynamics = any(
+            row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self._zmatrix.soft)
+            for index, row in enumerate(self._zmatrix.rows)
+        )
+        self._record.heavy_shares, self._missed = check_coverage(
+            self._target, molecule, pilot, size, with_dynamics, self._next_seed()
+        )
         self._checkpoint()
+        return self._record.heavy_shares

@@ -1,0 +1,190 @@
+"""Sequential Monte Carlo from the proposal to the target, in the model's latent space.
+
+The latent point is the model's normal noise, and the tempered densities are N(noise) |w|^β. Between temperatures,
+particles are reweighted, resampled within independent populations, and moved by two Metropolis-corrected moves:
+
+- Hamiltonian dynamics of the stiff noise at fixed torsions, which needs forces but no flow-map Jacobian;
+- a step of the soft noise, after which the sign of the determinant is computed again.
+
+A pilot run that is thrown away fixes the temperatures and step sizes, so the estimate of Z stays unbiased.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from openmmfalcon.inference.importance import Batch, batch_size, collect
+from openmmfalcon.inference.target import Target, finite_or_zero_weight
+from openmmfalcon.inference.walkers import refreshed
+from openmmfalcon.inference.weights import Draws, ess_fraction, scaled_weights, systematic_resample
+from openmmfalcon.inference.workers import Workers, torch_generator
+
+_FEWEST_POPULATIONS = 64
+_LARGEST_POPULATION = 256
+_PILOT_SIZE = 1024
+# The pilot lowers the temperature as far as keeps this share of the ESS.
+_KEPT_ESS = 0.9
+_FEWEST_STAGES, _MOST_STAGES = 2, 40
+_LEAPS = 2
+_LEAST_PLAIN_ESS = 0.05
+_STIFF_ACCEPTANCE, _SOFT_ACCEPTANCE = 0.7, 0.35
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A temperature, and the angles by which the moves there turn the stiff and the soft noise."""
+
+    beta: float
+    stiff_angle: float
+    soft_angle: float
+
+
+class _Particles(NamedTuple):
+    """With the batch last. `log_w` is ln |w|."""
+
+    soft_noise: Tensor
+    stiff_noise: Tensor
+    torsions: Tensor
+    log_q_soft: Tensor
+    signs: Tensor
+    log_w: Tensor
+
+
+class _Run:
+    """A batch of particles on its way from the proposal to the target."""
+
+    def __init__(self, target: Target, times: Tensor, count: int, seed: np.random.SeedSequence) -> None:
+        self._target, self._times = target, times
+        self._generator, self._rng = torch_generator(seed), np.random.default_rng(seed)
+        soft_noise = torch.randn(target.proposal.n_soft, count, generator=self._generator, dtype=torch.float32)
+        self.particles = self._weighed(soft_noise, target.stiff_noise(count, self._generator))
+
+    def resample(self, log_weights: np.ndarray) -> np.ndarray:
+        """Resample within each row of `log_weights` (populations, size). Returns the new, equal log weights."""
+        size = log_weights.shape[1]
+        rows = np.arange(log_weights.size).reshape(log_weights.shape)
+        for population, logs in zip(rows, log_weights, strict=True):
+            if logs.max() > -np.inf:
+                population[:] = population[systematic_resample(scaled_weights(logs), size, self._rng)]
+        chosen = torch.from_numpy(rows.ravel())
+        self.particles = _Particles._make(field.index_select(-1, chosen) for field in self.particles)
+        return np.repeat(np.logaddexp.reduce(log_weights, 1, keepdims=True) - math.log(size), size, 1)
+
+    def move_soft(self, beta: float, angle: float) -> float:
+        """Returns the share that was accepted."""
+        old = self.particles
+        new = self._weighed(refreshed(old.soft_noise, angle, self._generator), old.stiff_noise)
+        return self._accept(new, beta * (new.log_w - old.log_w))
+
+    def move_stiff(self, beta: float, angle: float) -> float:
+        """Dynamics that rotates exactly under N(ε) and is kicked by β ∇ ln w. Returns the share accepted."""
+        old, stiff = self.particles, self._target.proposal.stiff
+        given = stiff.condition(old.torsions)
+
+        @torch.enable_grad()
+        def weigh(noise: Tensor) -> tuple[Tensor, Tensor]:
+            variable = noise.detach().requires_grad_()
+            whitened, log_q = stiff(variable, given)
+            points = self._target.score(old.torsions, whitened.detach())
+            (pull,) = torch.autograd.grad((whitened * points.gradient).sum() - log_q.sum(), variable)
+            # Any force that depends on position alone leaves the move exact. A capped one gets out of clashes.
+            pull *= (2 / (beta * angle) * pull.square().sum(0).rsqrt()).clamp_max(1)
+            return finite_or_zero_weight(points.log_p - log_q.detach() - old.log_q_soft), pull.nan_to_num_(0, 0, 0)
+
+        noise, momentum = old.stiff_noise, self._target.stiff_noise(len(old.log_w), self._generator)
+        before = (noise.square() + momentum.square()).sum(0) / 2
+        log_w, pull = weigh(noise)
+        cos, sin = math.cos(angle), math.sin(angle)
+        for _ in range(_LEAPS):
+            momentum = momentum.add(pull, alpha=beta * angle / 2)
+            noise, momentum = cos * noise + sin * momentum, cos * momentum - sin * noise
+            log_w, pull = weigh(noise)
+            momentum = momentum.add(pull, alpha=beta * angle / 2)
+        after = (noise.square() + momentum.square()).sum(0) / 2
+        return self._accept(old._replace(stiff_noise=noise, log_w=log_w), beta * (log_w - old.log_w) + before - after)
+
+    def _weighed(self, soft_noise: Tensor, stiff_noise: Tensor) -> _Particles:
+        torsions, log_q, signs = self._target.proposal.torsions(soft_noise.T, self._times)
+        log_w = finite_or_zero_weight(self._target.complete(torsions, stiff_noise)[1] - log_q)
+        return _Particles(soft_noise, stiff_noise, torsions, log_q, signs, log_w)
+
+    def _accept(self, new: _Particles, log_ratio: Tensor) -> float:
+        accepted = torch.rand(len(log_ratio), generator=self._generator, dtype=torch.float32).log() < log_ratio
+        self.particles = _Particles._make(a.where(accepted, b) for a, b in zip(new, self.particles, strict=True))
+        return float(accepted.float().mean())
+
+
+def is_needed(plain_ess: float | None) -> bool:
+    """Whether plain weights with this ESS fraction are too uneven."""
+    return plain_ess is not None and plain_ess < _LEAST_PLAIN_ESS
+
+
+def plan(target: Target, times: Tensor, seed: np.random.SeedSequence) -> list[Stage]:
+    """Tune the stages on a pilot run."""
+
+    @torch.no_grad()
+    def pilot() -> list[Stage]:
+        run = _Run(target, times, min(_PILOT_SIZE, batch_size(target)), seed)
+        stages: list[Stage] = []
+        beta, stiff_angle, soft_angle = 0.0, 0.6, 0.5
+        while beta < 1:
+            log_w = run.particles.log_w.numpy()
+            step = _longest_step(log_w[np.isfinite(log_w)])
+            step = 1 - beta if len(stages) + 1 == _MOST_STAGES else min(step, 1 - beta)
+            run.resample(step * log_w[None])
+            beta = 1.0 if step == 1 - beta else beta + step
+            for _ in range(2):
+                stiff_angle = _tuned(stiff_angle, run.move_stiff(beta, stiff_angle) - _STIFF_ACCEPTANCE)
+                soft_angle = _tuned(soft_angle, run.move_soft(beta, soft_angle) - _SOFT_ACCEPTANCE)
+            stages.append(Stage(beta, stiff_angle, soft_angle))
+        return stages
+
+    with Workers(1) as workers:
+        return workers.run(pilot)[0]
+
+
+def refine(
+    target: Target,
+    n: int,
+    times: Tensor,
+    stages: list[Stage],
+    seed: np.random.SeedSequence,
+    on_progress: Callable[[float], None],
+) -> Draws:
+    """`n` draws in independent populations, whose labels are the draws' families."""
+    size = min(2 ** int(math.log2(max(n / _FEWEST_POPULATIONS, 1))), _LARGEST_POPULATION, batch_size(target))
+
+    @torch.no_grad()
+    def temper(count: int, stream: np.random.SeedSequence) -> Batch:
+        populations = math.ceil(count / size)
+        run = _Run(target, times, populations * size, stream)
+        log_weights, beta = np.zeros((populations, size)), 0.0
+        for stage in stages:
+            increment = (stage.beta - beta) * run.particles.log_w.numpy().reshape(log_weights.shape)
+            log_weights, beta = run.resample(log_weights + increment), stage.beta
+            run.move_soft(beta, stage.soft_angle)
+            run.move_stiff(beta, stage.stiff_angle)
+        # A random part of the last population is as unbiased as the whole of it.
+        rows = np.arange(populations * size)
+        np.random.default_rng(stream.spawn(1)[0]).shuffle(rows[-size:])
+        rows = rows[:count]
+        final = _Particles._make(field[..., rows] for field in run.particles)
+        positions, _ = target.proposal.completed(final.torsions, final.stiff_noise)
+        energies = target.scorer.energies(positions, threads=1)
+        return Batch(positions, energies, torch.from_numpy(log_weights.ravel()[rows]), final.signs)
+
+    return collect(target, n, temper, seed, on_progress, families=np.arange(n) // size)
+
+
+def _longest_step(log_w: np.ndarray) -> float:
+    steps = np.geomspace(1 / _FEWEST_STAGES, 1e-3, 60)
+    return float(next((step for step in steps if not len(log_w) or ess_fraction(step * log_w) >= _KEPT_ESS), steps[-1]))
+
+
+def _tuned(angle: float, surplus: float) -> float:
+    return min(angle * math.exp(1.5 * surplus), math.pi / 2)

@@ -1,0 +1,29 @@
+import pytest
+from molecules import generic, peptide
+
+from openmmfalcon import FalconSampler
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENMMFALCON_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def butane():
+    return generic("butane")
+
+
+@pytest.fixture(scope="session")
+def butane_model(butane, tmp_path_factory):
+    """The path of a trained model."""
+    path = tmp_path_factory.mktemp("models") / "butane.safetensors"
+    FalconSampler(butane[0], butane[2], seed=0, cache=False).save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def dipeptide_sampler():
+    """The paper's alanine dipeptide, from a bare System."""
+    return FalconSampler(peptide("ACE ALA NME")[0], seed=0, cache=False)
