@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import openmm
 from openmm import app, unit
 
+from openmmfalcon import arguments
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.inference.diagnostics import Diagnostics, ModelDiagnostics
 from openmmfalcon.inference.estimators import Estimator, ResampledEstimator
@@ -95,6 +95,7 @@ class Ensemble:
                 "These ensembles share draws, which would count twice and shrink the error bars falsely. "
                 "Merge the results of separate sample() calls on one sampler, or of samplers with different seeds."
             )
+        arguments.check_fits_in_memory(sum(map(len, parts)), parts[0]._draws.positions.shape[1])
         models = [part._model for part in parts]
         shares = [model.heavy_shares for model in models if model.heavy_shares]
         worst = ModelDiagnostics(
@@ -203,8 +204,8 @@ class Ensemble:
 
     def resample(self, n: int) -> "Ensemble":
         """`n` equally weighted conformations in random order, for tools that know no weights. Some may be copies."""
-        if isinstance(n, bool) or not isinstance(n, Integral) or n < 1:
-            raise FalconError(f"resample needs a whole number of conformations, 1 or more, not {n!r}.")
+        n = arguments.whole_number(n, "The number of conformations")
+        arguments.check_fits_in_memory(n, self._draws.positions.shape[1])
         rows = self._rng.permutation(self._pick(n))
         parent = self._draws
         draws = Draws(

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, Literal, Self
@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from openmm import app, unit
 
-from openmmfalcon import arguments
+from openmmfalcon import arguments, precision
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.energy.virtual_sites import VirtualSites
-from openmmfalcon.ensemble import Ensemble
+from openmmfalcon.ensemble import Ensemble, Estimate
 from openmmfalcon.errors import FalconError
 from openmmfalcon.flow.grids import time_grid
 from openmmfalcon.inference import smc
@@ -32,6 +32,7 @@ from openmmfalcon.training.progress import Progress, notify
 from openmmfalcon.training.trainer import Trainer
 
 _MOST_FRAMES = 10_000
+Refine = bool | Literal["auto"]
 
 
 class FalconSampler:
@@ -116,7 +117,7 @@ class FalconSampler:
         self._chosen_by_user = True
         return self
 
-    def sample(self, n: int, *, steps: int | None = None, refine: bool | Literal["auto"] = "auto") -> Ensemble:
+    def sample(self, n: int, *, steps: int | None = None, refine: Refine = "auto") -> Ensemble:
         """Exactly `n` weighted conformations, fresh at each call.
 
         Args:
@@ -151,6 +152,29 @@ class FalconSampler:
             streams=frozenset({f"{stream.entropy} {stream.spawn_key}"}),
             model=ModelDiagnostics(steps, refined, record.round_trip_error, record.heavy_shares),
         )
+
+    def batches(
+        self, n: int, size: int = 100_000, *, steps: int | None = None, refine: Refine = "auto"
+    ) -> Iterator[Ensemble]:
+        """`n` draws as independent ensembles of at most `size`, each made when it is asked for."""
+        n, size = arguments.whole_number(n, "n"), arguments.whole_number(size, "size")
+        return (self.sample(min(size, n - done), steps=steps, refine=refine) for done in range(0, n, size))
+
+    def sample_until(
+        self,
+        estimate: Callable[[Ensemble], Estimate],
+        error: Any,
+        *,
+        max_draws: int = 5_000_000,
+        steps: int | None = None,
+        refine: Refine = "auto",
+    ) -> Ensemble:
+        """Draw until `estimate(ensemble)` is supported, and its standard error is at most `error`.
+
+        Raises `UnreliableEstimateError` if `max_draws` are not enough.
+        """
+        max_draws = arguments.whole_number(max_draws, "max_draws")
+        return precision.sample_until(partial(self.sample, steps=steps, refine=refine), estimate, error, max_draws)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, for `FalconSampler(system, model=path)`. It is trained first if need be."""

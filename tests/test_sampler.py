@@ -12,7 +12,7 @@ from exact import assert_same
 from molecules import chain, generic
 from openmm import app, unit
 
-from openmmfalcon import Ensemble, FalconError, FalconSampler
+from openmmfalcon import Ensemble, FalconError, FalconSampler, UnreliableEstimateError
 from openmmfalcon.io.model_file import StoredModel, read_model, write_model
 from openmmfalcon.training.learner import Learner
 
@@ -212,3 +212,25 @@ def test_import_is_light():
     heavy = "{'mdtraj', 'scipy', 'matplotlib', 'torch._dynamo', 'sympy'}"
     code = f"import sys, openmmfalcon; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_batches_add_up_and_merge(sampler_for):
+    batches = list(sampler_for().batches(2500, 1000))
+    assert [len(batch) for batch in batches] == [1000, 1000, 500]
+    assert Ensemble.merge(batches).ess > 2000
+
+
+def test_sampling_to_a_stated_precision(sampler_for):
+    def mean_energy(ensemble):
+        return ensemble.average(ensemble.potential_energies)
+
+    goal = 0.008 * unit.kilocalorie_per_mole
+    ensemble = sampler_for(seed=0).sample_until(mean_energy, goal)
+    assert goal / 1.5 < mean_energy(ensemble).error <= goal
+    assert len(ensemble) > 20_000
+    with pytest.raises(UnreliableEstimateError, match="times the goal"):
+        sampler_for().sample_until(mean_energy, 1e-4, max_draws=30_000)
+    with pytest.raises(UnreliableEstimateError, match="still refused"):
+        sampler_for().sample_until(lambda each: each.average(np.zeros(len(each), bool)), 0.1, max_draws=30_000)
+    with pytest.raises(FalconError, match="does not fit"):
+        sampler_for().sample_until(mean_energy, 1 * unit.nanometer, max_draws=1000)

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.inference.importance import Batch, batch_size, collect
+from openmmfalcon.inference.moves import accepts, glide, refreshed
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
-from openmmfalcon.inference.walkers import refreshed
-from openmmfalcon.inference.weights import Draws, ess_fraction, scaled_weights, systematic_resample
+from openmmfalcon.inference.weights import Draws, longest_step, scaled_weights, systematic_resample
 from openmmfalcon.inference.workers import Workers, torch_generator
 
 _FEWEST_POPULATIONS = 64
@@ -29,10 +29,9 @@ _LARGEST_POPULATION = 256
 _PILOT_SIZE = 1024
 # The pilot lowers the temperature as far as keeps this share of the ESS.
 _KEPT_ESS = 0.9
-_FEWEST_STAGES, _MOST_STAGES = 2, 40
-_LEAPS = 2
+_SHORTEST_STEP, _LONGEST_STEP = 0.02, 0.5
 _LEAST_PLAIN_ESS = 0.05
-_STIFF_ACCEPTANCE, _SOFT_ACCEPTANCE = 0.7, 0.35
+_STIFF_ACCEPTANCE, _SOFT_ACCEPTANCE = 0.8, 0.35
 
 
 @dataclass(frozen=True)
@@ -82,31 +81,11 @@ class _Run:
         return self._accept(new, beta * (new.log_w - old.log_w))
 
     def move_stiff(self, beta: float, angle: float) -> float:
-        """Dynamics that rotates exactly under N(ε) and is kicked by β ∇ ln w. Returns the share accepted."""
+        """Returns the share that was accepted."""
         old, stiff = self.particles, self._target.proposal.stiff
-        given = stiff.condition(old.torsions)
-
-        @torch.enable_grad()
-        def weigh(noise: Tensor) -> tuple[Tensor, Tensor]:
-            variable = noise.detach().requires_grad_()
-            whitened, log_q = stiff(variable, given)
-            points = self._target.score(old.torsions, whitened.detach())
-            (pull,) = torch.autograd.grad((whitened * points.gradient).sum() - log_q.sum(), variable)
-            # Any force that depends on position alone leaves the move exact. A capped one gets out of clashes.
-            pull *= (2 / (beta * angle) * pull.square().sum(0).rsqrt()).clamp_max(1)
-            return finite_or_zero_weight(points.log_p - log_q.detach() - old.log_q_soft), pull.nan_to_num_(0, 0, 0)
-
-        noise, momentum = old.stiff_noise, self._target.stiff_noise(len(old.log_w), self._generator)
-        before = (noise.square() + momentum.square()).sum(0) / 2
-        log_w, pull = weigh(noise)
-        cos, sin = math.cos(angle), math.sin(angle)
-        for _ in range(_LEAPS):
-            momentum = momentum.add(pull, alpha=beta * angle / 2)
-            noise, momentum = cos * noise + sin * momentum, cos * momentum - sin * noise
-            log_w, pull = weigh(noise)
-            momentum = momentum.add(pull, alpha=beta * angle / 2)
-        after = (noise.square() + momentum.square()).sum(0) / 2
-        return self._accept(old._replace(stiff_noise=noise, log_w=log_w), beta * (log_w - old.log_w) + before - after)
+        whitened, _ = stiff(old.stiff_noise, stiff.condition(old.torsions))
+        end = glide(self._target, self._target.score(old.torsions, whitened), beta, angle, self._generator)
+        return self._accept(old._replace(stiff_noise=end.noise, log_w=end.log_w - old.log_q_soft), end.log_ratio)
 
     def _weighed(self, soft_noise: Tensor, stiff_noise: Tensor) -> _Particles:
         torsions, log_q, signs = self._target.proposal.torsions(soft_noise.T, self._times)
@@ -114,7 +93,7 @@ class _Run:
         return _Particles(soft_noise, stiff_noise, torsions, log_q, signs, log_w)
 
     def _accept(self, new: _Particles, log_ratio: Tensor) -> float:
-        accepted = torch.rand(len(log_ratio), generator=self._generator, dtype=torch.float32).log() < log_ratio
+        accepted = accepts(log_ratio, self._generator)
         self.particles = _Particles._make(a.where(accepted, b) for a, b in zip(new, self.particles, strict=True))
         return float(accepted.float().mean())
 
@@ -134,8 +113,7 @@ def plan(target: Target, times: Tensor, seed: np.random.SeedSequence) -> list[St
         beta, stiff_angle, soft_angle = 0.0, 0.6, 0.5
         while beta < 1:
             log_w = run.particles.log_w.numpy()
-            step = _longest_step(log_w[np.isfinite(log_w)])
-            step = 1 - beta if len(stages) + 1 == _MOST_STAGES else min(step, 1 - beta)
+            step = min(longest_step(log_w, _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP), 1 - beta)
             run.resample(step * log_w[None])
             beta = 1.0 if step == 1 - beta else beta + step
             for _ in range(2):
@@ -179,11 +157,6 @@ def refine(
         return Batch(positions, energies, torch.from_numpy(log_weights.ravel()[rows]), final.signs)
 
     return collect(target, n, temper, seed, on_progress, families=np.arange(n) // size)
-
-
-def _longest_step(log_w: np.ndarray) -> float:
-    steps = np.geomspace(1 / _FEWEST_STAGES, 1e-3, 60)
-    return float(next((step for step in steps if not len(log_w) or ess_fraction(step * log_w) >= _KEPT_ESS), steps[-1]))
 
 
 def _tuned(angle: float, surplus: float) -> float:

@@ -10,15 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from openmmfalcon.inference.moves import accepts, glide, refreshed
 from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight
 
 # The angle by which a move renews the stiff noise.
 _REFRESH = 0.3
-
-
-def refreshed(noise: Tensor, angle: float, generator: torch.Generator) -> Tensor:
-    """Normal noise turned by `angle` towards fresh noise: a reversible move that keeps its law."""
-    return torch.empty_like(noise).normal_(0, math.sin(angle), generator=generator).add_(noise, alpha=math.cos(angle))
+_LARGEST_LEAP = 1.0
+# Each draw is offered to this many walkers, so that one from a neglected basin gets noticed within a few rounds.
+_OFFERS = 8
 
 
 class Visits(NamedTuple):
@@ -44,16 +43,31 @@ class Walkers:
         return self._move(moves, beta, 0.0).log_w
 
     @torch.no_grad()
-    def advance(self, beta: float, tilt: float) -> tuple[Visits, Visits]:
+    def relax(self, beta: float) -> None:
+        """Move the stiff coordinates along the forces. Without this, a basin that the stiff stage fits badly would
+        look far less populated than it is."""
+        end = glide(self.target, self.points, beta, _LARGEST_LEAP, self.generator)
+        self.points = end.points.where(accepts(end.log_ratio, self.generator), self.points)
+
+    @torch.no_grad()
+    def advance(self, beta: float, tilt: float, relax: bool) -> tuple[Visits, Visits]:
         """A local move, then a jump to a fresh draw of the warp. Returns the walkers before the jump, and the draws.
 
-        The walkers' density gets a further factor (w^β / q)^tilt, which draws them to where the model falls short.
+        The moves favour points by a further factor (w^β / q)^tilt, which draws them to where the model falls short.
+        That makes them fit for training only.
         """
-        walkers = self._move(1, beta, tilt)
+        if relax:
+            self.relax(beta)
+        walkers = self._move(0 if relax else 1, beta, tilt)
         torsions, log_q = self.target.proposal.warp(self._uniform(*self.points.torsions.shape))
         draws = Visits(*self._completed(torsions), log_q)
-        accepted = self._accepts((1 + tilt) * (beta * (draws.log_w - walkers.log_w) - (draws.log_q - walkers.log_q)))
-        self.points = draws.points.where(accepted, self.points)
+        size = len(log_q)
+        own = torch.arange(size)
+        candidates = torch.cat([own[None], size + (own + torch.arange(_OFFERS)[:, None]) % size])
+        log_weights = (1 + tilt) * torch.cat([beta * each.log_w - each.log_q for each in (walkers, draws)])
+        # With Gumbel noise, the largest is a choice in proportion to the weights.
+        best = (log_weights[candidates] - self._uniform(*candidates.shape).log().neg().log()).argmax(0)
+        self.points = Points.join([self.points, draws.points]).take(candidates[best, own])
         return walkers, draws
 
     @torch.no_grad()
@@ -71,7 +85,7 @@ class Walkers:
             new_torsions, new_noise = self._turned(torsions), refreshed(noise, _REFRESH, self.generator)
             new_whitened, new_log_w = self.target.complete(new_torsions, new_noise)
             new_log_q = density(new_torsions)
-            accepted = self._accepts((1 + tilt) * beta * (new_log_w - log_w) - tilt * (new_log_q - log_q))
+            accepted = accepts((1 + tilt) * beta * (new_log_w - log_w) - tilt * (new_log_q - log_q), self.generator)
             torsions, whitened = new_torsions.where(accepted, torsions), new_whitened.where(accepted, whitened)
             noise = new_noise.where(accepted, noise)
             log_w, log_q = new_log_w.where(accepted, log_w), new_log_q.where(accepted, log_q)
@@ -101,9 +115,6 @@ class Walkers:
         reach = torch.where(kind < 0.5, math.pi, 0.2 + size)
         turned = torch.where(kind > 0.85, -torsions, torsions + reach * (2 * self._uniform(dimension, count) - 1))
         return ((turned + math.pi) % math.tau - math.pi).where(chosen, torsions)
-
-    def _accepts(self, log_ratio: Tensor) -> Tensor:
-        return self._uniform(len(log_ratio)).log() < log_ratio
 
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator, dtype=torch.float32)

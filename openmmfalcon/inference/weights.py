@@ -93,6 +93,29 @@ def ess_fraction(log_weights: np.ndarray, signs: np.ndarray | None = None) -> fl
     return effective_count(scaled_weights(log_weights, signs)) / len(log_weights)
 
 
+def longest_step(log_weights: np.ndarray, kept_ess: float, shortest: float, longest: float) -> float:
+    """The largest power of the weights, within limits, that keeps this share of the ESS of those that are not zero."""
+    finite = log_weights[np.isfinite(log_weights)]
+    steps = np.geomspace(longest, shortest, 40).tolist()
+    return next((step for step in steps if not len(finite) or ess_fraction(step * finite) >= kept_ess), shortest)
+
+
+def bennett(log_ratios: np.ndarray) -> float:
+    """Bennett's estimate of ln ∫ p, from ln(p / q) at equally many draws of p and of the normalised q."""
+    finite = log_ratios[np.isfinite(log_ratios)]
+    # Clashes give ratios so low that they would use up the bisection.
+    low, high = float(np.median(finite)) - 100, float(finite.max()) + 1
+    for _ in range(20):
+        middle = (low + high) / 2
+        low, high = (middle, high) if np.tanh((log_ratios - middle) / 2).sum() > 0 else (low, middle)
+    return low
+
+
+def overlap(log_ratios: np.ndarray) -> float:
+    """∫ min(p, q), from ln(p / q) at equally many draws of each, both normalised."""
+    return float(1 - np.tanh(abs(log_ratios) / 2).mean())
+
+
 def negative_share(log_weights: np.ndarray, signs: np.ndarray) -> float:
     """Σ|w| over the negative weights, divided by Σ|w| over all."""
     sizes = scaled_weights(log_weights)

@@ -1,5 +1,6 @@
 """One round of training: walkers and the model make data, and the warp and the stiff stage learn from it."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from openmmfalcon.inference.target import Points, Target
 from openmmfalcon.inference.walkers import Visits, Walkers
+from openmmfalcon.inference.weights import bennett, overlap
 from openmmfalcon.inference.workers import Workers
 from openmmfalcon.training.adam import Adam
-from openmmfalcon.training.objectives import bennett_offset, stiff_loss, warp_loss
+from openmmfalcon.training.objectives import stiff_loss, warp_loss
 
 _TILT = 0.5
 
@@ -41,7 +43,7 @@ class Effort:
 
 
 class RoundReport(NamedTuple):
-    """ln(p / q) at the round's fresh draws, and the mean of min(p, q) / (p + q) · 2 over them and the walkers."""
+    """ln(p / q) at the round's fresh draws, and the overlap of p and q."""
 
     log_weights: Tensor
     overlap: float
@@ -59,6 +61,7 @@ class Learner:
         self._warp_generator, self._stiff_generator, *generators = (torch.Generator().manual_seed(s) for s in seeds)
         self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
         self._memory: deque[Visits] = deque(maxlen=2 * effort.groups * effort.remembered_rounds)
+        self._relaxes = itertools.cycle((False, True))
         self._warp_optimiser = Adam(target.proposal.warp.parameters())
         self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
 
@@ -66,7 +69,7 @@ class Learner:
         """Let the walkers leave their start."""
         self._workers.map(lambda group: group.wander(10, beta), self._groups)
 
-    def plant(self, torsions: Tensor | None, points: Points | None) -> None:
+    def plant(self, torsions: Tensor | None, points: Points) -> None:
         """Move a quarter of the walkers to some of `torsions` (d, ·), and a quarter to some of `points`."""
         quarter = self._effort.group_size // 4
 
@@ -74,16 +77,16 @@ class Learner:
             parts = []
             if torsions is not None:
                 parts.append(Walkers(self._target, torsions, quarter, group.generator).points)
-            if points is not None and len(points.log_p):
+            if len(points.log_p):
                 parts.append(points.take(torch.randint(len(points.log_p), (quarter,), generator=group.generator)))
             group.points = Points.join([*parts, group.points]).take(torch.arange(self._effort.group_size))
 
-        if torsions is not None or points is not None:
-            self._workers.map(plant_in, self._groups)
+        self._workers.map(plant_in, self._groups)
 
     def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
         """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""
-        pairs = self._workers.map(lambda group: group.advance(beta, _TILT), self._groups)
+        relax = next(self._relaxes)
+        pairs = self._workers.map(lambda group: group.advance(beta, _TILT, relax), self._groups)
         self._memory.extend(visits for pair in pairs for visits in pair)
         ((log_p, log_ratios),) = self._workers.run(partial(self._normalised, beta))
         self._workers.run(
@@ -91,13 +94,13 @@ class Learner:
         )
         latest = log_ratios[-2 * self._effort.groups * self._effort.group_size :]
         log_weights = torch.cat([draws.log_w - draws.log_q for _, draws in pairs])
-        return RoundReport(log_weights, float(2 * latest.abs().neg().sigmoid().mean()))
+        return RoundReport(log_weights, overlap(latest.numpy()))
 
     def _normalised(self, beta: float) -> tuple[Tensor, Tensor]:
         """The flattened, normalised ln p(θ) and ln(p / q) of all remembered visits."""
         log_p = beta * torch.cat([visits.log_w for visits in self._memory])
         log_q = torch.cat([visits.log_q for visits in self._memory])
-        log_p = (log_p - bennett_offset(log_p - log_q)).float()
+        log_p = (log_p - bennett((log_p - log_q).numpy())).float()
         return log_p, log_p - log_q
 
     def _train_warp(self, log_p: Tensor, rate: float, move_knots: bool) -> None:

@@ -16,16 +16,6 @@ _LARGEST_PULL = 1.5
 _REVIVAL = 0.2
 
 
-def bennett_offset(log_ratios: Tensor) -> float:
-    """Bennett's estimate of ln Z from ln(p / q) at equally many draws of p and of q."""
-    finite = log_ratios[log_ratios.isfinite()]
-    low, high = float(finite.quantile(0.02)) - 1, float(finite.max()) + 1
-    for _ in range(30):
-        middle = (low + high) / 2
-        low, high = (middle, high) if (log_ratios - middle).div(2).tanh().sum() > 0 else (low, middle)
-    return low
-
-
 def warp_loss(warp: TorsionWarp, torsions: Tensor, log_p: Tensor) -> Tensor:
     """A loss with the gradient of KL(p ‖ q), at an equal mixture of draws from the normalised p and from q.
 

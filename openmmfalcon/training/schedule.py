@@ -25,7 +25,7 @@ _PERFECT_ESS = 0.99
 
 def default_seconds(n_atoms: int, context_seconds: float) -> float:
     """The time that default training may take. Forces without a kernel get longer."""
-    return min(170 * max(1.0, n_atoms / 40) ** 2.5 * (1 + min(context_seconds / 2e-3, 3)), 3600)
+    return min(170 * max(1.0, n_atoms / 40) ** 2.2 * (1 + min(context_seconds / 2e-3, 3)), 3600)
 
 
 class Schedule:
@@ -42,6 +42,7 @@ class Schedule:
         self._log_weights: list[torch.Tensor] = []
         self._settling_since: int | None = None
         self._settled = 0.0
+        self._next_search = 0
         self.ess = 0.0
         self.ran_out_of_time = False
 
@@ -60,6 +61,11 @@ class Schedule:
     @property
     def moves_knots(self) -> bool:
         return self._rounds % 5 == 2 and self._settled < 0.5
+
+    @property
+    def searches(self) -> bool:
+        """Whether it is time to search for basins that training has missed: after annealing, then ever more rarely."""
+        return self._record.annealed >= 1 and self._settling_since is None and self._rounds >= self._next_search
 
     @property
     def done(self) -> bool:
@@ -82,7 +88,14 @@ class Schedule:
     @property
     def good_enough(self) -> float:
         """The ESS at which default training settles. The harder the molecule, the sooner more draws pay better."""
-        return 0.35 + 0.55 / (1 + self._record.rounds / 150)
+        return 0.25 + 0.65 / (1 + self._record.rounds / 120)
+
+    def observe_search(self, found_more: bool) -> None:
+        """New basins must be learned before training may stop, and are a reason to search again soon."""
+        rounds = max(self._rounds, 2 * self._annealing_rounds)
+        self._next_search = self._rounds + (rounds // 2 if found_more else 2 * rounds)
+        if found_more:
+            self._overlaps.clear()
 
     def observe(self, report: RoundReport) -> None:
         """Move on by one round."""
@@ -108,7 +121,7 @@ class Schedule:
 
     def _has_learned_enough(self) -> bool:
         count = len(self._overlaps)
-        if count < max(_WINDOW, self._annealing_rounds):
+        if count < self._annealing_rounds:
             return False
         if self.ess >= (_PERFECT_ESS if self._thorough else self.good_enough):
             return True

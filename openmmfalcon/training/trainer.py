@@ -9,7 +9,8 @@ from torch import Tensor
 
 from openmmfalcon.errors import UnreliableEstimateError
 from openmmfalcon.flow.grids import time_grid
-from openmmfalcon.inference.coverage import check_coverage
+from openmmfalcon.inference.coverage import Coverage, check_coverage
+from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Points, Target
 from openmmfalcon.inference.workers import Workers, torch_generator
@@ -45,7 +46,7 @@ class Trainer:
         """Go on from the present model. `frames` (F, N, 3) show the walkers where else to look."""
         record, started = self._record, monotonic()
         usual = default_seconds(len(self._molecule.atoms), self._target.scorer.context_seconds)
-        seconds = time_limit or max(usual - record.seconds, usual / 2)
+        seconds = time_limit or max(usual - record.seconds, usual / 3)
         hints = None if frames is None else self._target.proposal.measure(frames)[0]
         with Progress("Training") as progress, Workers(2) as workers:
             schedule = Schedule(record, self._target.proposal.n_soft, seconds * _LEARNING_SHARE, bool(time_limit))
@@ -101,8 +102,10 @@ class Trainer:
         learner.spread(schedule.beta)
         saved = monotonic()
         while not schedule.done:
-            if record.annealed >= 1:
-                learner.plant(hints, self._missed)
+            if schedule.searches:
+                shares, missed = self._search(0)
+                schedule.observe_search(shares[-1] > MAX_UNCOVERED)
+                learner.plant(hints, Points.join([missed, self._missed]) if self._missed else missed)
                 hints = self._missed = None
             schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
             progress.update(schedule.stage, _LEARNING_SHARE * schedule.fraction, schedule.ess)
@@ -123,15 +126,18 @@ class Trainer:
         choose_steps(self._target, self._record, size * min(2 + rounds // 5, 60), self._next_seed())
 
     def _check_coverage(self) -> list[float]:
-        size, molecule = self._effort.group_size, self._molecule
-        pilot = draw(self._target, 20 * size, time_grid(self._record.steps), self._next_seed())
         # Walkers share the model's coordinates, which are least certain for rings and inverting centres.
         with_dynamics = any(
             row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self._zmatrix.soft)
             for index, row in enumerate(self._zmatrix.rows)
         )
-        self._record.heavy_shares, self._missed = check_coverage(
-            self._target, molecule, pilot, size, with_dynamics, self._next_seed()
-        )
+        self._record.heavy_shares, self._missed = self._search(self._effort.group_size // 3 if with_dynamics else 0)
         self._checkpoint()
         return self._record.heavy_shares
+
+    def _search(self, replicas: int) -> Coverage:
+        """The more torsions there are, and the longer training has taken, the more walkers search."""
+        size, record = self._effort.group_size, self._record
+        pilot = draw(self._target, 10 * size, time_grid(record.steps), self._next_seed())
+        size *= min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
+        return check_coverage(self._target, self._molecule, pilot, size, replicas, self._next_seed())

@@ -1,0 +1,52 @@
+"""The FALCON paper's four alanine peptides, and capped chains of any length, built here."""
+
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mdtraj
+import numpy as np
+import openmm
+from openmm import app, unit
+
+from openmmfalcon import Ensemble, FalconSampler
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from molecules import peptide
+
+PAPER = ("ace_ala_nme", "ala3", "ace_ala3_nme", "ala6")
+NAMES_HELP = f"ace_alaN_nme or alaN; the paper's are {', '.join(PAPER)}"
+
+
+class Peptide(NamedTuple):
+    system: openmm.System
+    topology: app.Topology
+    positions: np.ndarray
+    temperature: float
+
+    @classmethod
+    def named(cls, name: str) -> "Peptide":
+        """With the paper's settings for capped chains, and for zwitterions."""
+        chain = " ".join(["ALA"] * int("".join(filter(str.isdigit, name)) or 1))
+        if name.startswith("ace_"):
+            return cls(*peptide(f"ACE {chain} NME"), 300.0)
+        cutoff = {"nonbondedMethod": app.CutoffNonPeriodic, "nonbondedCutoff": 2.0}
+        return cls(*peptide(chain, ("amber14-all.xml", "implicit/obc1.xml"), **cutoff), 310.0)
+
+    def sampler(self, **options: Any) -> FalconSampler:
+        return FalconSampler(
+            self.system, self.positions, topology=self.topology, temperature=self.temperature, **options
+        )
+
+
+def left_handed(ensemble: Ensemble) -> np.ndarray:
+    """(residues, n): whether each φ is between 0° and 132°."""
+    phi = np.degrees(mdtraj.compute_phi(ensemble.to_mdtraj())[1].T)
+    return (phi > 0) & (phi < 132)
+
+
+def basin_free_energies(ensemble: Ensemble) -> np.ndarray:
+    """(2, residues): the free energy of each residue's φ > 0 basin in kT, and its error."""
+    kt = unit.MOLAR_GAS_CONSTANT_R * ensemble.temperature
+    estimates = [ensemble.free_energy_difference(~left, left) for left in left_handed(ensemble)]
+    return np.array([[each.value / kt, each.error / kt] for each in estimates]).T

@@ -1,0 +1,67 @@
+"""Moves of the model's normal noise, shared by the walkers and by SMC."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight
+
+_LEAPS = 2
+
+
+def refreshed(noise: Tensor, angle: float, generator: torch.Generator) -> Tensor:
+    """Normal noise turned by `angle` towards fresh noise: a reversible move that keeps its law."""
+    return torch.empty_like(noise).normal_(0, math.sin(angle), generator=generator).add_(noise, alpha=math.cos(angle))
+
+
+def accepts(log_ratio: Tensor, generator: torch.Generator) -> Tensor:
+    """Metropolis's verdict on each of a batch of moves. NaN is a refusal."""
+    return torch.empty_like(log_ratio).uniform_(generator=generator).log() < log_ratio
+
+
+class Glide(NamedTuple):
+    """Where a move ends: ε (n, B), the points, their ln w (B,), and the log of the move's Metropolis ratio (B,)."""
+
+    noise: Tensor
+    points: Points
+    log_w: Tensor
+    log_ratio: Tensor
+
+
+def glide(target: Target, points: Points, beta: float, largest_angle: float, generator: torch.Generator) -> Glide:
+    """Hamiltonian dynamics of the stiff noise at fixed torsions, for the density N(ε) w^β, w = p(θ, y) / q(y | θ).
+
+    A leap rotates ε and its momentum, which is exact for N(ε), between two kicks by β ∇ ln w. Each point takes a
+    random angle, down to a tenth of the largest, since a folded chain needs far shorter leaps than an open one.
+    """
+    stiff = target.proposal.stiff
+    given = stiff.condition(points.torsions)
+    angle = largest_angle * 0.1 ** torch.empty_like(points.whitened[0]).uniform_(generator=generator).square()
+
+    @torch.enable_grad()
+    def weigh(noise: Tensor, known: Points | None) -> tuple[Points, Tensor, Tensor]:
+        variable = noise.detach().requires_grad_()
+        whitened, log_q = stiff(variable, given)
+        scored = known or target.score(points.torsions, whitened.detach())
+        (pull,) = torch.autograd.grad((whitened * scored.gradient).sum() - log_q.sum(), variable)
+        kick = pull.mul_(beta * angle / 2)
+        # Any kick that depends on position alone leaves the move exact. A capped one gets out of clashes.
+        kick *= (2 * kick.square().sum(0).rsqrt()).clamp_max(1)
+        return scored, finite_or_zero_weight(scored.log_p - log_q.detach()), kick.nan_to_num_(0, 0, 0)
+
+    def log_density(noise: Tensor, momentum: Tensor, log_w: Tensor) -> Tensor:
+        return beta * log_w - (noise.square() + momentum.square()).sum(0) / 2
+
+    noise, _ = stiff.inverse(points.whitened, given)
+    momentum = target.stiff_noise(len(angle), generator)
+    moved, log_w, kick = weigh(noise, points)
+    before = log_density(noise, momentum, log_w)
+    cos, sin = angle.cos(), angle.sin()
+    for _ in range(_LEAPS):
+        momentum = momentum + kick
+        noise, momentum = cos * noise + sin * momentum, cos * momentum - sin * noise
+        moved, log_w, kick = weigh(noise, None)
+        momentum = momentum + kick
+    return Glide(noise, moved, log_w, log_density(noise, momentum, log_w) - before)
