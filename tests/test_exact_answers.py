@@ -98,6 +98,20 @@ def test_free_energy_of_a_straight_chain(n):
     assert_agrees(FalconSampler(system, positions, seed=0).sample(20_000).free_energy(), expected, 0.01)
 
 
+@pytest.mark.parametrize("bonds", [[(0, 1), (1, 2), (2, 3)], [(0, 1), (0, 2), (0, 3), (0, 4)]])
+def test_free_energy_of_freely_jointed_beads_from_a_flat_start(bonds):
+    system, springs = openmm.System(), openmm.HarmonicBondForce()
+    for bond in bonds:
+        springs.addBond(*bond, 0.2, 5e4)
+    for _ in range(len(bonds) + 1):
+        system.addParticle(50)
+    system.addForce(springs)
+    line, cross = [(0, 0), (1, 0), (2, 0), (3, 0)], [(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1)]
+    positions = 0.2 * np.pad(line if len(bonds) == 3 else cross, ((0, 0), (0, 1)))
+    expected = -KT * len(bonds) * math.log(4 * math.pi * bond_integral())
+    assert_agrees(FalconSampler(system, positions, seed=0).sample(50_000).free_energy(), expected, 0.02)
+
+
 def test_free_energy_of_a_ring_of_three():
     system, _, _ = chain(3, angle_stiffness=0)
     system.getForce(0).addBond(0, 2, 0.2, 5e4)

@@ -112,9 +112,8 @@ def _hot_log_mass(walkers: Walkers, moves: int) -> float:
     # The walkers move on, so that the histograms are not fitted to them.
     own_log_w = walkers.wander(2 * moves, _HOTTEST)
     drawn = counts.multinomial(size, True, generator=walkers.generator)
-    torsions = (
-        drawn + torch.empty_like(drawn, dtype=torch.float32).uniform_(generator=walkers.generator)
-    ) * width - math.pi
+    within = torch.rand(drawn.shape, generator=walkers.generator, dtype=torch.float32)
+    torsions = (drawn + within) * width - math.pi
     _, log_w = target.complete(torsions, target.stiff_noise(size, walkers.generator))
     densities = counts / counts.sum(1, keepdim=True) / width
     log_reference = densities.gather(1, torch.cat([bins(walkers.points.torsions), drawn], 1)).log().sum(0)
@@ -128,7 +127,7 @@ def _quenched(
 ) -> _Finds:
     """The replicas of tempered dynamics. Those that end in a basin of high energy get no density."""
     positions, mean_energies = quench(target, molecule.positions, molecule.constraints, size, torch_generator(seed))
-    torsions, stiff_coordinates = target.proposal.measure(positions.nan_to_num().numpy())
-    points = target.score(torsions.nan_to_num(), target.proposal.stiff.whiten(stiff_coordinates))
+    torsions, stiff_coordinates = target.proposal.measure(positions.numpy())
+    points = target.score(torsions, target.proposal.stiff.whiten(stiff_coordinates))
     log_p = points.log_p.where(mean_energies < highest_energy, -math.inf)
     return _Finds(points._replace(log_p=log_p), math.inf, highest_energy)

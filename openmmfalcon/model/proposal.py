@@ -15,6 +15,7 @@ from openmmfalcon.model.design import Design
 from openmmfalcon.model.placement import Placement
 from openmmfalcon.model.stiff import StiffStage
 from openmmfalcon.model.warp import TorsionWarp
+from openmmfalcon.molecule.coordinates import DIHEDRAL
 from openmmfalcon.molecule.held import HeldCheck
 from openmmfalcon.molecule.molecule import Molecule
 
@@ -33,6 +34,8 @@ class Proposal(nn.Module):
         self.constraint_measure = ConstraintMeasure(sorted(molecule.constraints), molecule.masses)
         self.is_held = HeldCheck(molecule.held)
         self.sites = sites
+        dihedrals = [design.zmatrix.is_angle(each, DIHEDRAL) for each in design.zmatrix.stiff]
+        self.stiff_dihedrals = nn.Buffer(torch.tensor(dihedrals).nonzero()[:, 0], persistent=False)
         self.times = nn.Buffer(time_grid(1), persistent=False)
         self.float()
 
@@ -66,6 +69,8 @@ class Proposal(nn.Module):
     def measure(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
         """The soft (d, B) and stiff (n, B) coordinates of positions (B, N, 3)."""
         coordinates = self.placement.measure(torch.tensor(positions, dtype=torch.float32).permute(1, 2, 0))
+        # A dihedral about three atoms in a line has no value.
+        coordinates = coordinates.nan_to_num()
         return coordinates[: self.n_soft], coordinates[self.n_soft :]
 
     def conformations(self, torsions: Tensor, whitened: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,5 +79,6 @@ class Proposal(nn.Module):
         positions, log_volume = self.placement(torch.cat([torsions, self.stiff.centre + offsets]))
         log_measure = log_volume + self.constraint_measure(positions) + self.stiff.cholesky.diagonal().log().sum()
         # A stiff dihedral more than half a turn from its centre would count a conformation twice.
-        inside = self.is_held(positions.detach()) & (offsets.detach().abs().amax(0) < math.pi) & log_measure.isfinite()
+        once = (offsets.detach().index_select(0, self.stiff_dihedrals).abs() < math.pi).all(0)
+        inside = self.is_held(positions.detach()) & once & log_measure.isfinite()
         return positions.permute(2, 0, 1).contiguous(), log_measure.masked_fill(~inside, -math.inf)

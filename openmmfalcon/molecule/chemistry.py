@@ -74,6 +74,15 @@ class Chemistry:
     def is_linear(self, atom: int) -> bool:
         return len(self.graph.neighbours[atom]) == 2 and self.angles_at(atom)[0] > _LINEAR
 
+    def is_free_joint(self, atom: int) -> bool:
+        """Whether nothing sets the angles at this bead, so that it has no shape to keep."""
+        neighbours, terms = self.graph.neighbours[atom], self.terms
+        return not (
+            terms.runs_code
+            or any(pair(atom, other) in terms.arms for other in neighbours)
+            or any(ends in terms.springs for ends in combinations(neighbours, 2))
+        )
+
     def is_united_methine(self, atom: int) -> bool:
         """Whether this is a tetrahedral CH whose hydrogen is not a particle."""
         neighbours = self.graph.neighbours[atom]

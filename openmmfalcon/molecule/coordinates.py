@@ -68,6 +68,11 @@ class ZMatrix:
         rows = tuple(Row._make([*(labels.get(atom, atom) for atom in row[:5]), row.kind]) for row in self.rows)
         return replace(self, root=labels.get(self.root, self.root), rows=rows)
 
+    def is_angle(self, coordinate: Coordinate, column: int) -> bool:
+        """Whether this is a bond angle (column `ANGLE`) or a dihedral (`DIHEDRAL`), and no length or linear bend."""
+        is_linear = self.rows[coordinate.row].kind is Kind.LINEAR
+        return coordinate.column == column and not is_linear and not self.bond(coordinate)
+
     def bond(self, coordinate: Coordinate) -> tuple[int, int] | None:
         """The sorted pair of atoms whose distance this coordinate is, if it is a length."""
         row = self.rows[coordinate.row]

@@ -9,7 +9,7 @@ import numpy as np
 
 from openmmfalcon.molecule import geometry
 from openmmfalcon.molecule.chemistry import Chemistry
-from openmmfalcon.molecule.graph import Pair, pair
+from openmmfalcon.molecule.graph import Pair
 from openmmfalcon.molecule.held import HeldCentre, HeldTorsion, TorsionKind
 from openmmfalcon.molecule.peptides import find_peptide_bonds
 from openmmfalcon.molecule.potential import Potential
@@ -132,12 +132,8 @@ def _handed_neighbours(chemistry: Chemistry, atom: int) -> tuple[int, ...]:
         return neighbours if held else ()
     if len(neighbours) < 3:
         return ()
-    terms = chemistry.terms
-    is_braced = any(pair(atom, other) in terms.arms for other in neighbours) or any(
-        ends in terms.springs for ends in combinations(neighbours, 2)
-    )
-    if not (is_braced or terms.runs_code):
-        return ()  # A freely jointed bead has no shape to keep.
+    if chemistry.is_free_joint(atom):
+        return ()
     if len(neighbours) == 4 and (symbol in ("C", "N") or max(chemistry.angles_at(atom)) < math.radians(155)):
         return neighbours
     # Octahedra and the like: three bonds that span space tell the labelled arrangement from its mirror image.

@@ -55,7 +55,9 @@ class _Builder:
         self.positions = molecule.positions
         self.graph = nx.Graph(molecule.bonds)
         self.rings = nx.restricted_view(self.graph, [], list(nx.bridges(self.graph)))
-        self.held_bonds = {frozenset(torsion.atoms[1:3]) for torsion in molecule.held.torsions}
+        # A torsion that the user holds may have more than one well within its half turn, so it stays soft.
+        self.held_bonds = {frozenset(each.atoms[1:3]) for each in molecule.held.torsions if each.kind != "torsion"}
+        self.is_free_joint = molecule.chemistry.is_free_joint
         self.held_centres = {centre.centre for centre in molecule.held.centres}
         self.linear = set(filter(self._is_linear, self.graph))
         eccentricity = nx.eccentricity(self.graph)
@@ -126,10 +128,10 @@ class _Builder:
                 itertools.permutations(placed, 2),
                 key=lambda pair: any(self._is_straight(pair[0], parent, other) for other in (atom, pair[1])),
             )
-            inverts = (
-                self.graph.degree[parent] == 3
-                and parent not in self.held_centres
-                and self._twist(atom, parent, axis, head) > _PYRAMIDAL
+            inverts = parent not in self.held_centres and (
+                self.graph.degree[parent] > 3
+                or self.is_free_joint(parent)
+                or self._twist(atom, parent, axis, head) > _PYRAMIDAL
             )
             self._add(Row(atom, parent, axis, head, parent, Kind.OFFSET), inverts)
         else:
@@ -164,7 +166,7 @@ class _Builder:
         return min(map(len, sides)) >= _LONG_LEVER
 
     def _is_linear(self, atom: int) -> bool:
-        if self.graph.degree[atom] != 2 or self.rings.degree[atom]:
+        if self.graph.degree[atom] != 2 or self.rings.degree[atom] or self.is_free_joint(atom):
             return False
         before, after = self.graph[atom]
         return self._is_straight(before, atom, after)

@@ -69,19 +69,17 @@ class Learner:
         """Let the walkers leave their start."""
         self._workers.map(lambda group: group.wander(10, beta), self._groups)
 
-    def plant(self, torsions: Tensor | None, points: Points) -> None:
-        """Move a quarter of the walkers to some of `torsions` (d, ·), and a quarter to some of `points`."""
-        quarter = self._effort.group_size // 4
+    def plant(self, points: Points) -> None:
+        """Move a quarter of the walkers to some of `points`, if there are any."""
+        size = self._effort.group_size
+        for group in self._groups if len(points.log_p) else ():
+            chosen = points.take(torch.randint(len(points.log_p), (size // 4,), generator=group.generator))
+            group.points = Points.join([group.points, chosen]).take(torch.arange(size) + size // 4)
 
-        def plant_in(group: Walkers) -> None:
-            parts = []
-            if torsions is not None:
-                parts.append(Walkers(self._target, torsions, quarter, group.generator).points)
-            if len(points.log_p):
-                parts.append(points.take(torch.randint(len(points.log_p), (quarter,), generator=group.generator)))
-            group.points = Points.join([*parts, group.points]).take(torch.arange(self._effort.group_size))
-
-        self._workers.map(plant_in, self._groups)
+    def plant_torsions(self, torsions: Tensor) -> None:
+        """As `plant`, at some of `torsions` (d, ·) with stiff coordinates from the model."""
+        start = partial(Walkers, self._target, torsions, self._effort.group_size, self._groups[0].generator)
+        self.plant(self._workers.run(start)[0].points)
 
     def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
         """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""

@@ -18,8 +18,8 @@ from openmmfalcon.training.record import TrainingRecord
 HOTTEST = 0.2
 _WARM_UP_ROUNDS = 4
 _WINDOW = 10
-# Shares of the time limit by which annealing ends and the rate starts to fall.
-_ANNEALED_BY, _SETTLING_FROM = 0.25, 0.65
+# Shares of the time limit by which annealing ends, searches end, and the rate starts to fall.
+_ANNEALED_BY, _SEARCHING_UNTIL, _SETTLING_FROM = 0.25, 0.55, 0.65
 _PERFECT_ESS = 0.99
 
 
@@ -34,6 +34,8 @@ class Schedule:
     def __init__(self, record: TrainingRecord, n_soft: int, seconds: float, thorough: bool) -> None:
         self._record, self._seconds, self._thorough = record, seconds, thorough
         self._annealing_rounds = 10 + 3 * n_soft
+        # Annealing that an earlier time limit hurried is made up for.
+        record.annealed = min(record.annealed, record.rounds / self._annealing_rounds)
         # Flattening makes rare basins too common rather than too rare. This much costs about 4% of the ESS.
         self._flattening = 0.3 / math.sqrt(n_soft + 3)
         self._start = monotonic()
@@ -65,7 +67,8 @@ class Schedule:
     @property
     def searches(self) -> bool:
         """Whether it is time to search for basins that training has missed: after annealing, then ever more rarely."""
-        return self._record.annealed >= 1 and self._settling_since is None and self._rounds >= self._next_search
+        has_time = self._settling_since is None and self._used < _SEARCHING_UNTIL
+        return has_time and self._record.rounds >= self._annealing_rounds and self._rounds >= self._next_search
 
     @property
     def done(self) -> bool:

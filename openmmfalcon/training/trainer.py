@@ -91,8 +91,7 @@ class Trainer:
 
     def _learn(self, schedule: Schedule, hints: Tensor | None, workers: Workers, progress: Progress) -> None:
         record, proposal = self._record, self._target.proposal
-        if not proposal.stiff.centre.any():
-            workers.run(partial(start_harmonic, self._target, self._molecule.positions))
+        workers.run(partial(start_harmonic, self._target, self._zmatrix, self._molecule.positions))
         # The flow map corrects one particular warp, and that warp is about to change.
         proposal.flow.network.rescale(0.0)
         record.finished, record.steps = False, 1
@@ -100,13 +99,17 @@ class Trainer:
         start, _ = proposal.measure(self._molecule.positions[None])
         learner = Learner(self._target, start, self._effort, workers, torch_generator(self._next_seed()))
         learner.spread(schedule.beta)
+        if self._missed is not None:
+            learner.plant(self._missed)
         saved = monotonic()
         while not schedule.done:
+            if hints is not None and record.annealed >= 1:
+                learner.plant_torsions(hints)
+                hints = None
             if schedule.searches:
                 shares, missed = self._search(0)
                 schedule.observe_search(shares[-1] > MAX_UNCOVERED)
-                learner.plant(hints, Points.join([missed, self._missed]) if self._missed else missed)
-                hints = self._missed = None
+                learner.plant(missed)
             schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
             progress.update(schedule.stage, _LEARNING_SHARE * schedule.fraction, schedule.ess)
             if monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
