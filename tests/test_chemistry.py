@@ -10,6 +10,7 @@ from molecules import generic, shuffled
 from openmm import app
 
 from openmmfalcon import FalconSampler, UnreliableEstimateError
+from openmmfalcon.inference.walkers import Walkers
 from openmmfalcon.training.trainer import Trainer
 
 PHI = [4, 6, 8, 14]
@@ -64,6 +65,13 @@ def test_a_ring_flips_whichever_way_it_starts_and_however_its_atoms_are_ordered(
     assert_same(first.free_energy(), second.free_energy(), 0.02)
     second_axial = abs(degrees(second, [order.index(atom) for atom in range(4)])) < 110
     assert_same(first.average(axial), second.average(second_axial), 0.003)
+
+
+def test_mirror_image_basins_that_no_local_move_connects_are_equally_populated(monkeypatch):
+    monkeypatch.setattr(Walkers, "_turned", lambda self, torsions: torsions)
+    system, _, positions = generic("cyclohexane")
+    ensemble = sample(system, positions)
+    assert_agrees(ensemble.average(degrees(ensemble, [0, 1, 2, 3]) > 0), 0.5, 0.004)
 
 
 def test_an_amine_inverts():

@@ -3,6 +3,7 @@
 A high ESS cannot show this: a basin that is never drawn leaves no trace in the weights.
 """
 
+import copy
 import math
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from openmmfalcon.inference.target import Points, Target
 from openmmfalcon.inference.walkers import Walkers
 from openmmfalcon.inference.weights import Draws, bennett, longest_step, overlap, scaled_weights, systematic_resample
 from openmmfalcon.inference.workers import Workers, torch_generator
+from openmmfalcon.molecule.automorphisms import Symmetries
 from openmmfalcon.molecule.molecule import Molecule
 
 _HOTTEST = 0.15
@@ -45,14 +47,27 @@ class _Finds(NamedTuple):
 
 
 def check_coverage(
-    target: Target, molecule: Molecule, pilot: Draws, size: int, replicas: int, seed: np.random.SeedSequence
+    target: Target,
+    molecule: Molecule,
+    symmetries: Symmetries,
+    pilot: Draws,
+    size: int,
+    replicas: int,
+    seed: np.random.SeedSequence,
 ) -> Coverage:
     """Search with `size` Monte Carlo walkers and with `replicas` of dynamics. `pilot` holds draws of the model."""
     log_z = float(np.logaddexp.reduce(pilot.log_weights) - math.log(len(pilot)))
     weights = scaled_weights(pilot.log_weights)
     mean_energy = float(weights @ np.where(weights > 0, pilot.energies, 0) / max(weights.sum(), 1)) / target.kt
     streams = seed.spawn(3)
-    searches = [partial(_annealed, target, molecule, size // 2, stream) for stream in streams[:2]]
+    # Walkers move best with the trained stiff stage, but it also steers them to the basins that it was trained on.
+    impartial = Target(copy.deepcopy(target.proposal), target.scorer, target.kt)
+    for parameter in impartial.proposal.stiff.parameters():
+        parameter.data.zero_()
+    searches = [
+        partial(_annealed, target, molecule, symmetries, size // 2, streams[0]),
+        partial(_annealed, impartial, molecule, symmetries, size // 2, streams[1]),
+    ]
     if replicas:
         searches.insert(0, partial(_quenched, target, molecule, replicas, mean_energy + _RELEVANT_ENERGY, streams[2]))
 
@@ -78,7 +93,9 @@ def check_coverage(
     return Coverage(shares.tolist(), Points.join([result.missed for result in results]))
 
 
-def _annealed(target: Target, molecule: Molecule, size: int, seed: np.random.SeedSequence) -> _Finds:
+def _annealed(
+    target: Target, molecule: Molecule, symmetries: Symmetries, size: int, seed: np.random.SeedSequence
+) -> _Finds:
     """Population annealing. Resampling removes walkers that are merely stuck, so shares estimate the target's."""
     rng, moves = np.random.default_rng(seed), 1 + target.proposal.n_soft
     walkers = Walkers(target, target.proposal.measure(molecule.positions[None])[0], size, torch_generator(seed))
@@ -94,6 +111,7 @@ def _annealed(target: Target, molecule: Molecule, size: int, seed: np.random.See
         for _ in range(2):
             walkers.relax(beta)
         log_w = walkers.wander(moves, beta).numpy()
+    walkers.swap(symmetries)
     positions, _ = target.proposal.conformations(walkers.points.torsions, walkers.points.whitened)
     return _Finds(walkers.points, log_mass, float(target.scorer.energies(positions, threads=1).mean()) / target.kt)
 
@@ -127,7 +145,6 @@ def _quenched(
 ) -> _Finds:
     """The replicas of tempered dynamics. Those that end in a basin of high energy get no density."""
     positions, mean_energies = quench(target, molecule.positions, molecule.constraints, size, torch_generator(seed))
-    torsions, stiff_coordinates = target.proposal.measure(positions.numpy())
-    points = target.score(torsions, target.proposal.stiff.whiten(stiff_coordinates))
+    points = target.score_positions(positions.numpy())
     log_p = points.log_p.where(mean_energies < highest_energy, -math.inf)
     return _Finds(points._replace(log_p=log_p), math.inf, highest_energy)

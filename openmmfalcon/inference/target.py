@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.model.proposal import Proposal
+from openmmfalcon.molecule.automorphisms import Symmetries
 
 
 class Points(NamedTuple):
@@ -64,6 +66,19 @@ class Target:
         (gradient,) = torch.autograd.grad((positions * forces).sum() / self.kt + log_measure.sum(), variable)
         log_p = finite_or_zero_weight(log_measure.detach() - energies / self.kt)
         return Points(torsions, whitened, log_p, gradient.nan_to_num_(0, 0, 0))
+
+    def score_positions(self, positions: np.ndarray) -> Points:
+        """As `score`, from positions (B, N, 3)."""
+        torsions, stiff_coordinates = self.proposal.measure(positions)
+        return self.score(torsions, self.proposal.stiff.whiten(stiff_coordinates))
+
+    @torch.no_grad()
+    def copies(self, points: Points, symmetries: Symmetries, generator: torch.Generator) -> Points:
+        """A random symmetric copy of each point. It is scored anew, so the energy need not share the symmetry."""
+        positions = self.proposal.conformations(points.torsions, points.whitened)[0].numpy()
+        chosen = torch.randint(len(symmetries.hands), (len(positions),), generator=generator).numpy()
+        relabelled = np.take_along_axis(positions, symmetries.orders[chosen, :, None], 1)
+        return self.score_positions(relabelled * symmetries.hands[chosen, None, None])
 
 
 def finite_or_zero_weight(log_weights: Tensor) -> Tensor:

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from openmmfalcon.inference.moves import accepts, glide, refreshed
 from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight
+from openmmfalcon.molecule.automorphisms import Symmetries
 
 # The angle by which a move renews the stiff noise.
 _REFRESH = 0.3
 _LARGEST_LEAP = 1.0
+_BROKEN_SYMMETRY = 3.0
 # Each draw is offered to this many walkers, so that one from a neglected basin gets noticed within a few rounds.
 _OFFERS = 8
 
@@ -48,6 +50,12 @@ class Walkers:
         look far less populated than it is."""
         end = glide(self.target, self.points, beta, _LARGEST_LEAP, self.generator)
         self.points = end.points.where(accepts(end.log_ratio, self.generator), self.points)
+
+    def swap(self, symmetries: Symmetries) -> None:
+        """Move each walker to a random symmetric copy of itself, which no local move may be able to reach."""
+        points, copies = self.points, self.target.copies(self.points, symmetries, self.generator)
+        # The measure differs between copies by far less than this. A larger drop means that the symmetry is broken.
+        self.points = copies.where(copies.log_p > points.log_p - _BROKEN_SYMMETRY, points)
 
     @torch.no_grad()
     def advance(self, beta: float, tilt: float, relax: bool) -> tuple[Visits, Visits]:

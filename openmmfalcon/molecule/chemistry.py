@@ -44,6 +44,11 @@ class Chemistry:
         """The neighbours of one element."""
         return [other for other in self.graph.neighbours[atom] if self.symbol(other) == symbol]
 
+    def twin_ends(self, atom: int) -> tuple[int, int] | None:
+        """Two neighbours of one kind that have no other bond, such as a methylene's hydrogens."""
+        ends = [other for other in self.graph.neighbours[atom] if len(self.graph.neighbours[other]) == 1]
+        return next(((a, b) for a, b in combinations(ends, 2) if self.kinds[a] == self.kinds[b]), None)
+
     def heavy_neighbours(self, atom: int) -> list[int]:
         return [other for other in self.graph.neighbours[atom] if self.symbol(other) != "H"]
 

@@ -79,15 +79,16 @@ class HeldConfiguration:
 
     def contains(self, positions: np.ndarray) -> np.ndarray:
         """Whether each of the (F, N, 3) frames has this configuration."""
-        return self._margins(positions).min(axis=0, initial=1) > 0
+        return self.margins(positions).min(axis=0, initial=1) > 0
 
     def broken_in(self, positions: np.ndarray, label: Callable[[int], str]) -> str:
         """The centres and torsions that any of the (F, N, 3) frames has flipped, as text that is empty if none."""
         names = [label(centre.centre) for centre in self.centres]
         names += ["-".join(map(label, torsion.atoms[1:3])) for torsion in self.torsions]
-        return ", ".join(name for name, row in zip(names, self._margins(positions), strict=True) if not (row > 0).all())
+        return ", ".join(name for name, row in zip(names, self.margins(positions), strict=True) if not (row > 0).all())
 
-    def _margins(self, positions: np.ndarray) -> np.ndarray:
+    def margins(self, positions: np.ndarray) -> np.ndarray:
+        """(centres + torsions, F): positive where that one is as held in each of the (F, N, 3) frames."""
         return HeldCheck(self).margins(torch.from_numpy(np.moveaxis(positions, 0, -1).astype(np.float32))).numpy()
 
 

@@ -4,7 +4,6 @@ import hashlib
 import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -77,11 +76,10 @@ class Molecule:
             return None
         swaps: dict[int, int] = {}
         for centre in set(self.held.centres) - set(centres):
-            ends = [atom for atom in centre.neighbours if len(self.chemistry.graph.neighbours[atom]) == 1]
-            twins = [(a, b) for a, b in combinations(ends, 2) if self.chemistry.kinds[a] == self.chemistry.kinds[b]]
+            twins = self.chemistry.twin_ends(centre.centre)
             if centre.stereogenic or not twins:
                 return None
-            swaps |= dict([twins[0], twins[0][::-1]])
+            swaps |= dict([twins, twins[::-1]])
         return swaps
 
 

@@ -173,7 +173,8 @@ class _Builder:
 
     def _is_flexible(self, ring: list[int]) -> bool:
         if len(ring) == 3:
-            return False
+            # It cannot pucker, but it can twist far against a ring that it shares an atom with.
+            return any(self.rings.degree[atom] > 2 for atom in ring)
         around = ring + ring[:3]
         return (
             len(ring) > 6

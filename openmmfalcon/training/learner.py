@@ -1,6 +1,5 @@
 """One round of training: walkers and the model make data, and the warp and the stiff stage learn from it."""
 
-import itertools
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +12,12 @@ from openmmfalcon.inference.target import Points, Target
 from openmmfalcon.inference.walkers import Visits, Walkers
 from openmmfalcon.inference.weights import bennett, overlap
 from openmmfalcon.inference.workers import Workers
+from openmmfalcon.molecule.automorphisms import Symmetries
 from openmmfalcon.training.adam import Adam
 from openmmfalcon.training.objectives import stiff_loss, warp_loss
 
 _TILT = 0.5
+_ROUNDS_BETWEEN_SWAPS = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,13 @@ class Learner:
     """Holds the walkers, their recent visits and the optimisers."""
 
     def __init__(
-        self, target: Target, torsions: Tensor, effort: Effort, workers: Workers, generator: torch.Generator
+        self,
+        target: Target,
+        symmetries: Symmetries,
+        torsions: Tensor,
+        effort: Effort,
+        workers: Workers,
+        generator: torch.Generator,
     ) -> None:
         """The walkers start at random columns of `torsions` (d, ·)."""
         self._target, self._effort, self._workers = target, effort, workers
@@ -61,7 +68,7 @@ class Learner:
         self._warp_generator, self._stiff_generator, *generators = (torch.Generator().manual_seed(s) for s in seeds)
         self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
         self._memory: deque[Visits] = deque(maxlen=2 * effort.groups * effort.remembered_rounds)
-        self._relaxes = itertools.cycle((False, True))
+        self._symmetries, self._rounds = symmetries, 0
         self._warp_optimiser = Adam(target.proposal.warp.parameters())
         self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
 
@@ -83,7 +90,10 @@ class Learner:
 
     def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
         """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""
-        relax = next(self._relaxes)
+        self._rounds += 1
+        if self._rounds % _ROUNDS_BETWEEN_SWAPS == 0:
+            self._workers.map(lambda group: group.swap(self._symmetries), self._groups)
+        relax = self._rounds % 2 == 0
         pairs = self._workers.map(lambda group: group.advance(beta, _TILT, relax), self._groups)
         self._memory.extend(visits for pair in pairs for visits in pair)
         ((log_p, log_ratios),) = self._workers.run(partial(self._normalised, beta))

@@ -12,7 +12,7 @@ from openmmfalcon.model.conditioner import Conditioning
 from openmmfalcon.model.stiff import StiffStage
 from openmmfalcon.model.warp import TorsionWarp
 
-_LARGEST_PULL = 1.5
+_LARGEST_PULL, _LARGEST_REACH = 1.5, 4.0
 _REVIVAL = 0.2
 
 
@@ -39,7 +39,8 @@ def stiff_loss(stiff: StiffStage, points: Points) -> Tensor:
     variable = noise.detach().requires_grad_()
     whitened, log_q = stiff(variable, Conditioning._make(each.detach() for each in given))
     (pull,) = torch.autograd.grad((whitened * points.gradient).sum() - log_q.sum(), variable)
-    # Clashes pull without bound, so each point's pull is capped.
-    size = pull.square().sum(0).sqrt()
-    pull = (pull * (_LARGEST_PULL * size.nanmedian() / size).clamp_max(1)).nan_to_num(0, 0, 0)
+    # Clashes pull without bound, and a point far out has great leverage on the quadratic terms, so both are capped.
+    size, reach = pull.square().sum(0).sqrt(), variable.detach().abs().amax(0)
+    cap = (_LARGEST_PULL * size.nanmedian() / size).clamp_max(1) * (_LARGEST_REACH / reach).clamp_max(1).square()
+    pull = (pull * cap).nan_to_num(0, 0, 0)
     return (pull * noise).sum(0).mean()

@@ -14,6 +14,7 @@ from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Points, Target
 from openmmfalcon.inference.workers import Workers, torch_generator
+from openmmfalcon.molecule.automorphisms import Symmetries, find_symmetries
 from openmmfalcon.molecule.coordinates import DIHEDRAL, Coordinate, Kind
 from openmmfalcon.training.flow_stage import choose_steps, train_flow_map
 from openmmfalcon.training.harmonic_start import start_harmonic
@@ -84,6 +85,10 @@ class Trainer:
     def _effort(self) -> Effort:
         return Effort.for_cost(self._target.scorer.context_seconds)
 
+    @cached_property
+    def _symmetries(self) -> Symmetries:
+        return find_symmetries(self._molecule)
+
     def _next_seed(self) -> np.random.SeedSequence:
         # The round count keeps a resumed training from repeating the first one's draws.
         (child,) = self._seed.spawn(1)
@@ -97,7 +102,9 @@ class Trainer:
         record.finished, record.steps = False, 1
         record.ess = record.round_trip_error = record.heavy_shares = None
         start, _ = proposal.measure(self._molecule.positions[None])
-        learner = Learner(self._target, start, self._effort, workers, torch_generator(self._next_seed()))
+        learner = Learner(
+            self._target, self._symmetries, start, self._effort, workers, torch_generator(self._next_seed())
+        )
         learner.spread(schedule.beta)
         if self._missed is not None:
             learner.plant(self._missed)
@@ -143,4 +150,4 @@ class Trainer:
         size, record = self._effort.group_size, self._record
         pilot = draw(self._target, 10 * size, time_grid(record.steps), self._next_seed())
         size *= min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
-        return check_coverage(self._target, self._molecule, pilot, size, replicas, self._next_seed())
+        return check_coverage(self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed())
