@@ -132,11 +132,12 @@ class FalconSampler:
         self._snapshot.check_unchanged()
         self._make_ready()
         record = self._model.record
+        assert record.ess is not None and record.heavy_shares is not None
         steps = steps or record.steps
         (stream,) = self._sampling_seed.spawn(1)
         drawing, planning, picking = stream.spawn(3)
         target, times = self._target(), time_grid(steps)
-        refined = smc.is_needed(record.ess) if refine == "auto" else bool(refine)
+        refined = smc.is_needed(record.ess, record.heavy_shares[-1]) if refine == "auto" else bool(refine)
         with Progress("Sampling") as progress:
             if refined:
                 stages = smc.plan(target, times, planning)

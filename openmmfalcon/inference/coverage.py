@@ -29,13 +29,15 @@ _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP = 0.9, 0.015, 0.15
 _RELEVANT_ENERGY = 3.0
 # Annealing lags, so its estimate of a log mass is too low.
 _MASS_MARGIN = 2.0
+_SAME_LOG_Z = 0.1
 
 
 class Coverage(NamedTuple):
-    """The shares of a search's walkers above each of `HEAVY_WEIGHTS`, and the walkers above the last."""
+    """The shares of walkers above each of `HEAVY_WEIGHTS`, the walkers above the last, and the model's ln Z."""
 
     heavy_shares: list[float]
     missed: Points
+    log_z: float
 
 
 class _Finds(NamedTuple):
@@ -54,11 +56,16 @@ def check_coverage(
     size: int,
     replicas: int,
     seed: np.random.SeedSequence,
+    earlier: Coverage | None = None,
 ) -> Coverage:
-    """Search with `size` Monte Carlo walkers and with `replicas` of dynamics. `pilot` holds draws of the model."""
+    """Search with `size` Monte Carlo walkers and with `replicas` of dynamics. `pilot` holds draws of the model.
+
+    `earlier` is a failed check, whose misses the model has been trained on since.
+    """
     log_z = float(np.logaddexp.reduce(pilot.log_weights) - math.log(len(pilot)))
     weights = scaled_weights(pilot.log_weights)
     mean_energy = float(weights @ np.where(weights > 0, pilot.energies, 0) / max(weights.sum(), 1)) / target.kt
+    was_false_alarm = earlier is not None and abs(log_z - earlier.log_z) < _SAME_LOG_Z
     streams = seed.spawn(3)
     # Walkers move best with the trained stiff stage, but it also steers them to the basins that it was trained on.
     impartial = Target(copy.deepcopy(target.proposal), target.scorer, target.kt)
@@ -79,10 +86,13 @@ def check_coverage(
         # A point so far out that its density overflows is as heavy as can be.
         log_w = (points.log_p - log_q - log_z).nan_to_num(math.inf).where(points.log_p.isfinite(), -math.inf)
         heavy = log_w > log_w.new_tensor(HEAVY_WEIGHTS).log()[:, None]
-        # A search can end in a shallower funnel than the model's. Either measure alone could wrongly say so.
-        log_relevance = max(finds.log_mass + _MASS_MARGIN - log_z, mean_energy - finds.mean_energy)
+        # A search can end in a shallower funnel than the model's. Its mass alone could wrongly say so, and is only
+        # believed against its energy once learning such finds has been seen to add nothing to Z.
+        log_relevance = finds.log_mass + _MASS_MARGIN - log_z
+        if not was_false_alarm:
+            log_relevance = max(log_relevance, mean_energy - finds.mean_energy)
         shares = heavy.double().mean(1) * math.exp(min(0.0, log_relevance))
-        return Coverage(shares.tolist(), points.take(heavy[-1].nonzero()[:, 0]))
+        return Coverage(shares.tolist(), points.take(heavy[-1].nonzero()[:, 0]), log_z)
 
     with Workers(len(searches)) as workers:
         results = workers.map(search_and_weigh, searches)
@@ -90,7 +100,7 @@ def check_coverage(
     if replicas:
         # Its shares are not the target's, so dynamics only counts where a basin is missed outright.
         shares = np.maximum(shares, results[0].heavy_shares[-1])
-    return Coverage(shares.tolist(), Points.join([result.missed for result in results]))
+    return Coverage(shares.tolist(), Points.join([result.missed for result in results]), log_z)
 
 
 def _annealed(

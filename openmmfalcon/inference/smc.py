@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS
 from openmmfalcon.inference.importance import Batch, batch_size, collect
 from openmmfalcon.inference.moves import accepts, glide, refreshed
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
@@ -30,7 +31,7 @@ _PILOT_SIZE = 1024
 # The pilot lowers the temperature as far as keeps this share of the ESS.
 _KEPT_ESS = 0.9
 _SHORTEST_STEP, _LONGEST_STEP = 0.02, 0.5
-_LEAST_PLAIN_ESS = 0.05
+_LEAST_PLAIN_ESS = 0.1
 _STIFF_ACCEPTANCE, _SOFT_ACCEPTANCE = 0.8, 0.35
 
 
@@ -98,9 +99,10 @@ class _Run:
         return float(accepted.float().mean())
 
 
-def is_needed(plain_ess: float | None) -> bool:
-    """Whether plain weights with this ESS fraction are too uneven."""
-    return plain_ess is not None and plain_ess < _LEAST_PLAIN_ESS
+def is_needed(plain_ess: float, uncovered: float) -> bool:
+    """Whether plain weights are too uneven, from a pilot's ESS fraction and the coverage check's heaviest share."""
+    # 1 / ESS is the mean weight under the target, and a pilot is too short to see the heaviest weights' part in it.
+    return plain_ess / (1 + plain_ess * uncovered * 3 * HEAVY_WEIGHTS[-1]) < _LEAST_PLAIN_ESS
 
 
 def plan(target: Target, times: Tensor, seed: np.random.SeedSequence) -> list[Stage]:

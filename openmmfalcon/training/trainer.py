@@ -12,7 +12,7 @@ from openmmfalcon.flow.grids import time_grid
 from openmmfalcon.inference.coverage import Coverage, check_coverage
 from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
 from openmmfalcon.inference.importance import draw
-from openmmfalcon.inference.target import Points, Target
+from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.workers import Workers, torch_generator
 from openmmfalcon.molecule.automorphisms import Symmetries, find_symmetries
 from openmmfalcon.molecule.coordinates import DIHEDRAL, Coordinate, Kind
@@ -41,7 +41,7 @@ class Trainer:
         self._target, self._molecule, self._record = target, model.molecule, model.record
         self._zmatrix = model.design.zmatrix
         self._seed, self._checkpoint = seed, checkpoint
-        self._missed: Points | None = None
+        self._last_check: Coverage | None = None
 
     def train(self, frames: np.ndarray | None = None, time_limit: float | None = None) -> None:
         """Go on from the present model. `frames` (F, N, 3) show the walkers where else to look."""
@@ -106,15 +106,15 @@ class Trainer:
             self._target, self._symmetries, start, self._effort, workers, torch_generator(self._next_seed())
         )
         learner.spread(schedule.beta)
-        if self._missed is not None:
-            learner.plant(self._missed)
+        if self._last_check is not None:
+            learner.plant(self._last_check.missed)
         saved = monotonic()
         while not schedule.done:
             if hints is not None and record.annealed >= 1:
                 learner.plant_torsions(hints)
                 hints = None
             if schedule.searches:
-                shares, missed = self._search(0)
+                shares, missed, _ = self._search(0, None)
                 schedule.observe_search(shares[-1] > MAX_UNCOVERED)
                 learner.plant(missed)
             schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
@@ -141,13 +141,16 @@ class Trainer:
             row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self._zmatrix.soft)
             for index, row in enumerate(self._zmatrix.rows)
         )
-        self._record.heavy_shares, self._missed = self._search(self._effort.group_size // 3 if with_dynamics else 0)
+        self._last_check = self._search(self._effort.group_size // 3 if with_dynamics else 0, self._last_check)
+        self._record.heavy_shares = self._last_check.heavy_shares
         self._checkpoint()
         return self._record.heavy_shares
 
-    def _search(self, replicas: int) -> Coverage:
+    def _search(self, replicas: int, earlier: Coverage | None) -> Coverage:
         """The more torsions there are, and the longer training has taken, the more walkers search."""
         size, record = self._effort.group_size, self._record
         pilot = draw(self._target, 10 * size, time_grid(record.steps), self._next_seed())
         size *= min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
-        return check_coverage(self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed())
+        return check_coverage(
+            self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed(), earlier
+        )
