@@ -17,6 +17,8 @@ from openmmfalcon.training.adam import Adam
 from openmmfalcon.training.objectives import stiff_loss, warp_loss
 
 _TILT = 0.5
+# The first group of walkers is kept hotter than the model, so that rare basins are learned from enough points.
+_HEATS = (0.65, 1.0)
 _ROUNDS_BETWEEN_SWAPS = 3
 
 
@@ -24,7 +26,6 @@ _ROUNDS_BETWEEN_SWAPS = 3
 class Effort:
     """How a round divides its work."""
 
-    groups: int = 2
     group_size: int = 384
     remembered_rounds: int = 10
     warp_steps: int = 8
@@ -64,10 +65,10 @@ class Learner:
     ) -> None:
         """The walkers start at random columns of `torsions` (d, ·)."""
         self._target, self._effort, self._workers = target, effort, workers
-        seeds = torch.randint(2**62, (effort.groups + 2,), generator=generator).tolist()
+        seeds = torch.randint(2**62, (len(_HEATS) + 2,), generator=generator).tolist()
         self._warp_generator, self._stiff_generator, *generators = (torch.Generator().manual_seed(s) for s in seeds)
         self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
-        self._memory: deque[Visits] = deque(maxlen=2 * effort.groups * effort.remembered_rounds)
+        self._memory: deque[Visits] = deque(maxlen=2 * len(_HEATS) * effort.remembered_rounds)
         self._symmetries, self._rounds = symmetries, 0
         self._warp_optimiser = Adam(target.proposal.warp.parameters())
         self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
@@ -94,13 +95,16 @@ class Learner:
         if self._rounds % _ROUNDS_BETWEEN_SWAPS == 0:
             self._workers.map(lambda group: group.swap(self._symmetries), self._groups)
         relax = self._rounds % 2 == 0
-        pairs = self._workers.map(lambda group: group.advance(beta, _TILT, relax), self._groups)
+        moves = (
+            partial(group.advance, heat * beta, _TILT, relax) for group, heat in zip(self._groups, _HEATS, strict=True)
+        )
+        pairs = self._workers.run(*moves)
         self._memory.extend(visits for pair in pairs for visits in pair)
         ((log_p, log_ratios),) = self._workers.run(partial(self._normalised, beta))
         self._workers.run(
             partial(self._train_stiff, log_ratios, rate), partial(self._train_warp, log_p, rate, move_knots)
         )
-        latest = log_ratios[-2 * self._effort.groups * self._effort.group_size :]
+        latest = log_ratios[-2 * self._effort.group_size :]
         log_weights = torch.cat([draws.log_w - draws.log_q for _, draws in pairs])
         return RoundReport(log_weights, overlap(latest.numpy()))
 
