@@ -62,23 +62,30 @@ class Conditioner(nn.Module):
 
     def forward(self, torsions: Tensor) -> Conditioning:
         """Evaluate at torsions (d, B)."""
-        batch = torsions.shape[1]
         features = torsion_features(torsions)
-        seen = features.index_select(0, self.site_inputs).view(
-            self.site_first.shape[0], self.site_first.shape[2], batch
-        )
-        sites = (self.site_second @ silu(torch.baddbmm(self.site_bias, self.site_first, seen))).flatten(0, 1)
-        seen = sites.index_select(0, self.local_inputs).view(
-            self.local_weight.shape[0], self.local_weight.shape[2], batch
-        )
-        local = torch.baddbmm(self.local_bias, self.local_weight, seen, beta=0.4, alpha=0.2)
-        local_mean, local = local.split([1, local.shape[1] - 1], 1)
+        local_mean, local = self._local(features)
+        outputs = self._contacts(features)
+        mean, walls = outputs.split([1, outputs.shape[0] - 1])
+        directions, curves = shape_walls(walls)
+        return Conditioning(mean[0, :-3].add(local_mean, alpha=5), local, directions, curves)
 
+    def _local(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each torsion's site sums up its neighbourhood, and each stiff coordinate reads the nearest sites."""
+        seen = _blocks_for(self.site_first, features, self.site_inputs)
+        sites = (self.site_second @ silu(torch.baddbmm(self.site_bias, self.site_first, seen))).flatten(0, 1)
+        seen = _blocks_for(self.local_weight, sites, self.local_inputs)
+        outputs = torch.baddbmm(self.local_bias, self.local_weight, seen, beta=0.4, alpha=0.2)
+        mean, rest = outputs.split([1, outputs.shape[1] - 1], 1)
+        return mean[:, 0], rest
+
+    def _contacts(self, features: Tensor) -> Tensor:
+        """(1 + walls, n + 3, B): a mean in the first n rows of the first block, and then the walls."""
         hidden = silu(torch.addmm(self.first_bias, self.first_weight, features))
         hidden = hidden + silu(torch.addmm(self.second_bias, self.second_weight, hidden))
-        outputs = torch.addmm(
-            (self.last_bias * self.gain).flatten(0, 1), (self.last_weight * self.gain).flatten(0, 1), hidden
-        )
-        mean, walls = outputs.unflatten(0, self.last_bias.shape[:2]).split([1, self.last_bias.shape[0] - 1])
-        directions, curves = shape_walls(walls)
-        return Conditioning(mean[0, :-3].add(local_mean[:, 0], alpha=5), local, directions, curves)
+        bias, weight = (self.last_bias * self.gain).flatten(0, 1), (self.last_weight * self.gain).flatten(0, 1)
+        return torch.addmm(bias, weight, hidden).unflatten(0, self.last_bias.shape[:2])
+
+
+def _blocks_for(weight: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+    """These rows of `values` (·, B), grouped as the inputs (K, i, B) of the weights (K, o, i)."""
+    return values.index_select(0, rows).view(weight.shape[0], weight.shape[2], values.shape[1])

@@ -85,7 +85,11 @@ class Schedule:
         """A guess at the share of the work that is done."""
         if self._settling_since is not None:
             return _SETTLING_FROM + (1 - _SETTLING_FROM) * self._settled
-        expected = max(3 * self._annealing_rounds, self._rounds * max(1.0, self.good_enough / max(self.ess, 0.01)) ** 2)
+        # The ESS says nothing about the work ahead until annealing is over.
+        shortfall = min(self.good_enough / max(self.ess, 1e-9), 2.0) if len(self._overlaps) >= _WINDOW else 1.0
+        expected = (
+            math.inf if self._thorough else max(2.5 * self._annealing_rounds, self._rounds * max(1.0, shortfall) ** 2)
+        )
         return max(self._used, _SETTLING_FROM * self._rounds / expected)
 
     @property
