@@ -148,9 +148,11 @@ class Trainer:
 
     def _search(self, replicas: int, earlier: Coverage | None) -> Coverage:
         """The more torsions there are, and the longer training has taken, the more walkers search."""
-        size, record = self._effort.group_size, self._record
-        pilot = draw(self._target, 10 * size, time_grid(record.steps), self._next_seed())
-        size *= min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
+        record = self._record
+        hardness = min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
+        size = hardness * self._effort.group_size
+        # Uneven weights need a long pilot for ln Z to be compared between checks.
+        pilot = draw(self._target, 10 * min(hardness, 3) * size, time_grid(record.steps), self._next_seed())
         return check_coverage(
             self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed(), earlier
         )
