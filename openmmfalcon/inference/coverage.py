@@ -76,7 +76,10 @@ def check_coverage(
         partial(_annealed, impartial, molecule, symmetries, size // 2, streams[1]),
     ]
     if replicas:
-        searches.insert(0, partial(_quenched, target, molecule, replicas, mean_energy + _RELEVANT_ENERGY, streams[2]))
+        # On a rugged surface many shallow minima pass for relevant by chance. Once learning them has been seen to
+        # add nothing to Z, only a basin that is clearly deeper counts.
+        highest = mean_energy + (-_RELEVANT_ENERGY if was_false_alarm else _RELEVANT_ENERGY)
+        searches.insert(0, partial(_quenched, target, molecule, replicas, highest, streams[2]))
 
     @torch.no_grad()
     def search_and_weigh(search: partial[_Finds]) -> Coverage:
