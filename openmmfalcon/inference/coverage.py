@@ -29,15 +29,13 @@ _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP = 0.9, 0.015, 0.15
 _RELEVANT_ENERGY = 3.0
 # Annealing lags, so its estimate of a log mass is too low.
 _MASS_MARGIN = 2.0
-_SAME_LOG_Z = 0.1
 
 
 class Coverage(NamedTuple):
-    """The shares of walkers above each of `HEAVY_WEIGHTS`, the walkers above the last, and the model's ln Z."""
+    """The shares of walkers above each of `HEAVY_WEIGHTS`, and the walkers above the last."""
 
     heavy_shares: list[float]
     missed: Points
-    log_z: float
 
 
 class _Finds(NamedTuple):
@@ -56,16 +54,11 @@ def check_coverage(
     size: int,
     replicas: int,
     seed: np.random.SeedSequence,
-    earlier: Coverage | None = None,
 ) -> Coverage:
-    """Search with `size` Monte Carlo walkers and with `replicas` of dynamics. `pilot` holds draws of the model.
-
-    `earlier` is a failed check, whose misses the model has been trained on since.
-    """
+    """Search with `size` Monte Carlo walkers and with `replicas` of dynamics. `pilot` holds draws of the model."""
     log_z = float(np.logaddexp.reduce(pilot.log_weights) - math.log(len(pilot)))
     weights = scaled_weights(pilot.log_weights)
     mean_energy = float(weights @ np.where(weights > 0, pilot.energies, 0) / max(weights.sum(), 1)) / target.kt
-    was_false_alarm = earlier is not None and abs(log_z - earlier.log_z) < _SAME_LOG_Z
     streams = seed.spawn(3)
     # Walkers move best with the trained stiff stage, but it also steers them to the basins that it was trained on.
     impartial = Target(copy.deepcopy(target.proposal), target.scorer, target.kt)
@@ -76,10 +69,7 @@ def check_coverage(
         partial(_annealed, impartial, molecule, symmetries, size // 2, streams[1]),
     ]
     if replicas:
-        # On a rugged surface many shallow minima pass for relevant by chance. Once learning them has been seen to
-        # add nothing to Z, only a basin that is clearly deeper counts.
-        highest = mean_energy + (-_RELEVANT_ENERGY if was_false_alarm else _RELEVANT_ENERGY)
-        searches.insert(0, partial(_quenched, target, molecule, replicas, highest, streams[2]))
+        searches.insert(0, partial(_quenched, target, molecule, replicas, mean_energy + _RELEVANT_ENERGY, streams[2]))
 
     @torch.no_grad()
     def search_and_weigh(search: partial[_Finds]) -> Coverage:
@@ -89,13 +79,10 @@ def check_coverage(
         # A point so far out that its density overflows is as heavy as can be.
         log_w = (points.log_p - log_q - log_z).nan_to_num(math.inf).where(points.log_p.isfinite(), -math.inf)
         heavy = log_w > log_w.new_tensor(HEAVY_WEIGHTS).log()[:, None]
-        # A search can end in a shallower funnel than the model's. Its mass alone could wrongly say so, and is only
-        # believed against its energy once learning such finds has been seen to add nothing to Z.
-        log_relevance = finds.log_mass + _MASS_MARGIN - log_z
-        if not was_false_alarm:
-            log_relevance = max(log_relevance, mean_energy - finds.mean_energy)
+        # A search can end in a shallower funnel than the model's. Either measure alone could wrongly say so.
+        log_relevance = max(finds.log_mass + _MASS_MARGIN - log_z, mean_energy - finds.mean_energy)
         shares = heavy.double().mean(1) * math.exp(min(0.0, log_relevance))
-        return Coverage(shares.tolist(), points.take(heavy[-1].nonzero()[:, 0]), log_z)
+        return Coverage(shares.tolist(), points.take(heavy[-1].nonzero()[:, 0]))
 
     with Workers(len(searches)) as workers:
         results = workers.map(search_and_weigh, searches)
@@ -103,7 +90,7 @@ def check_coverage(
     if replicas:
         # Its shares are not the target's, so dynamics only counts where a basin is missed outright.
         shares = np.maximum(shares, results[0].heavy_shares[-1])
-    return Coverage(shares.tolist(), Points.join([result.missed for result in results]), log_z)
+    return Coverage(shares.tolist(), Points.join([result.missed for result in results]))
 
 
 def _annealed(

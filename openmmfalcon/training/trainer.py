@@ -114,7 +114,7 @@ class Trainer:
                 learner.plant_torsions(hints)
                 hints = None
             if schedule.searches:
-                shares, missed, _ = self._search(0, None)
+                shares, missed = self._search(0)
                 schedule.observe_search(shares[-1] > MAX_UNCOVERED)
                 learner.plant(missed)
             schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
@@ -141,18 +141,16 @@ class Trainer:
             row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self._zmatrix.soft)
             for index, row in enumerate(self._zmatrix.rows)
         )
-        self._last_check = self._search(self._effort.group_size // 3 if with_dynamics else 0, self._last_check)
+        self._last_check = self._search(self._effort.group_size // 3 if with_dynamics else 0)
         self._record.heavy_shares = self._last_check.heavy_shares
         self._checkpoint()
         return self._record.heavy_shares
 
-    def _search(self, replicas: int, earlier: Coverage | None) -> Coverage:
+    def _search(self, replicas: int) -> Coverage:
         """The more torsions there are, and the longer training has taken, the more walkers search."""
         record = self._record
         hardness = min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
         size = hardness * self._effort.group_size
-        # Uneven weights need a long pilot for ln Z to be compared between checks.
+        # Uneven weights need a long pilot to estimate ln Z and the mean energy.
         pilot = draw(self._target, 10 * min(hardness, 3) * size, time_grid(record.steps), self._next_seed())
-        return check_coverage(
-            self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed(), earlier
-        )
+        return check_coverage(self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed())
