@@ -30,7 +30,7 @@ class Peptide(NamedTuple):
         chain = " ".join(["ALA"] * int("".join(filter(str.isdigit, name)) or 1))
         if name.startswith("ace_"):
             return cls(*peptide(f"ACE {chain} NME"), 300.0)
-        cutoff = {"nonbondedMethod": app.CutoffNonPeriodic, "nonbondedCutoff": 2.0}
+        cutoff = {"nonbondedMethod": app.CutoffNonPeriodic, "nonbondedCutoff": 2 * unit.nanometer}
         return cls(*peptide(chain, ("amber14-all.xml", "implicit/obc1.xml"), **cutoff), 310.0)
 
     def sampler(self, **options: Any) -> FalconSampler:
