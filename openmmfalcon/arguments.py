@@ -1,7 +1,6 @@
 """Checks on the arguments that users pass."""
 
 import math
-import os
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -34,11 +33,8 @@ def seconds(value: Any, name: str) -> float:
     return float(value)
 
 
-def check_file_can_be_made(path: Any) -> None:
+def check_file_can_be_made(file: Path) -> None:
     """Catch a mistyped path before the work that leads up to writing it."""
-    if not isinstance(path, str | os.PathLike):
-        raise FalconError(f"A file is named by a path, not by {type(path).__name__}.")
-    file = Path(path).expanduser()
     if file.is_dir() or not file.parent.is_dir():
         raise FalconError(f"Cannot write to {file}. Name a file in a folder that exists.")
 

@@ -22,7 +22,7 @@ from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.workers import torch_generator
 from openmmfalcon.io.cache import ModelCache
-from openmmfalcon.io.model_file import read_model, write_model
+from openmmfalcon.io.model_file import model_path, read_model, write_model
 from openmmfalcon.io.trajectory import read_frames
 from openmmfalcon.molecule.molecule import perceive
 from openmmfalcon.molecule.snapshot import Snapshot
@@ -180,7 +180,7 @@ class FalconSampler:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, for `FalconSampler(system, model=path)`. It is trained first if need be."""
         self._snapshot.check_unchanged()
-        arguments.check_file_can_be_made(path)
+        arguments.check_file_can_be_made(model_path(path))
         if not self._is_trained:
             self._make_ready()
         write_model(path, self._model.stored())

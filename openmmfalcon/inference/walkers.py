@@ -31,7 +31,7 @@ class Visits(NamedTuple):
 
 
 class Walkers:
-    """A population of independent chains."""
+    """A population of chains. They are independent except in `advance`, where they share draws."""
 
     @torch.no_grad()
     def __init__(self, target: Target, start: Tensor, size: int, generator: torch.Generator) -> None:

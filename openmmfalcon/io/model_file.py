@@ -35,7 +35,7 @@ class StoredModel:
 
 def write_model(path: str | os.PathLike[str], stored: StoredModel) -> None:
     """Write atomically: a failure raises FalconError and leaves any earlier file intact."""
-    path = _as_path(path)
+    path = model_path(path)
     # safetensors refuses tensors that share memory or are not contiguous.
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
@@ -59,7 +59,7 @@ def write_model(path: str | os.PathLike[str], stored: StoredModel) -> None:
 
 def read_model(path: str | os.PathLike[str]) -> StoredModel:
     """Read onto the CPU. A missing, damaged or foreign file, or another format version, raises FalconError."""
-    path = _as_path(path)
+    path = model_path(path)
     try:
         with path.open("rb") as file:
             fields = _read_fields(file, path)
@@ -80,7 +80,8 @@ def read_model(path: str | os.PathLike[str]) -> StoredModel:
     return StoredModel(safetensors.torch.load(data), json.loads(fields["metadata"]))
 
 
-def _as_path(path: str | os.PathLike[str]) -> Path:
+def model_path(path: str | os.PathLike[str]) -> Path:
+    """The file that a user's argument names."""
     if not isinstance(path, str | os.PathLike):
         raise FalconError(f"A model file is named by a path, not by {type(path).__name__}.")
     return Path(path).expanduser()
