@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from molecules import generic, peptide
 
@@ -8,6 +13,20 @@ from openmmfalcon import FalconSampler
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENMMFALCON_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def run_example(tmp_path, tmp_path_factory):
+    """Runs a script of `examples/` in an empty folder and returns what it prints. All examples share one cache."""
+
+    def run(name, *arguments):
+        command = [sys.executable, Path(__file__).parents[1] / "examples" / name, *map(str, arguments)]
+        environment = os.environ | {"OPENMMFALCON_CACHE": str(tmp_path_factory.getbasetemp() / "examples-cache")}
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,9 @@ import ast
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "openmmfalcon"
-LAYERS = {"errors": 0, "flow": 1, "molecule": 2, "energy": 2, "model": 3, "inference": 4, "training": 5, "io": 5}
 PUBLIC = 6
+LAYERS = {"errors": 0, "optional": 0, "flow": 1, "molecule": 2, "energy": 2, "model": 3, "inference": 4}
+LAYERS |= {"training": 5, "io": 5, "cli": PUBLIC + 1, "__main__": PUBLIC + 1}
 
 
 def imported_modules(path):

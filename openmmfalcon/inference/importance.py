@@ -27,7 +27,7 @@ def batch_size(target: Target) -> int:
     """Large enough to hide the cost of calling torch, and small enough for a batch to stay in the caches."""
     if target.scorer.context_seconds > 1e-3:
         return 128
-    return 2048 if target.proposal.n_stiff < 100 else 1024
+    return 2048 if target.proposal.n_particles < 38 else 1024
 
 
 def draw(
@@ -42,7 +42,7 @@ def draw(
 
     @torch.inference_mode()
     def propose(count: int, stream: np.random.SeedSequence) -> Batch:
-        shape = (proposal.n_soft + proposal.n_stiff, count)
+        shape = (proposal.n_noise, count)
         noise = torch.randn(shape, generator=torch_generator(stream), dtype=torch.float32)
         positions, log_q, signs = proposal(noise.T, times)
         energies = target.scorer.energies(positions, threads=1)
@@ -63,7 +63,7 @@ def collect(
 
     Each batch has its own random stream, so the number of threads does not change the draws. `seed` is not used up.
     """
-    positions = np.empty((n, len(target.proposal.placement.slots), 3), dtype=np.float32)
+    positions = np.empty((n, target.proposal.n_particles, 3), dtype=np.float32)
     energies, log_weights, signs = np.empty(n), np.empty(n), np.empty(n, dtype=np.int8)
     size = batch_size(target)
     starts = range(0, n, size)

@@ -26,6 +26,7 @@ class Proposal(nn.Module):
     def __init__(self, design: Design, molecule: Molecule, sites: nn.Module, generator: torch.Generator) -> None:
         super().__init__()
         self.n_soft, self.n_stiff = len(design.zmatrix.soft), len(design.zmatrix.stiff)
+        self.n_noise, self.n_particles = self.n_soft + self.n_stiff, molecule.n_particles
         network = TorusNetwork(self.n_soft, design.flow_width, design.flow_depth, design.flow_harmonics, generator)
         self.flow = FlowMap(Torus(self.n_soft), network)
         self.warp = TorsionWarp(design, generator)
