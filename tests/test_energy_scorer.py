@@ -1,5 +1,6 @@
 """The scorer's division of labour with the Context, and the public BatchedEnergy."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -166,6 +167,23 @@ def test_the_audit_finds_a_kernel_that_is_wrong_only_far_from_the_start(dipeptid
     public = BatchedEnergy(system)
     public.energies(positions)
     np.testing.assert_allclose(public.energies(stretched) / KJ, reference(system, stretched)[0], rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("mode", ["auto", "context"])
+def test_a_pickled_scorer_keeps_its_parameters_and_its_demotions(monkeypatch, mode):
+    system, _, start = peptide("ACE ALA NME")
+    system = system.__copy__()
+    scaled = openmm.CustomBondForce("g*r")
+    scaled.addGlobalParameter("g", 1.0)
+    scaled.addBond(0, 7)
+    system.addForce(scaled)
+    with monkeypatch.context() as patch:
+        corrupt_bond_kernel(patch, "k/2.02*(r - r0)^2")
+        scorer = Scorer(system, parameters={"g": 5.0}, positions=start, mode=mode)
+    copy = pickle.loads(pickle.dumps(scorer))
+    assert ("HarmonicBondForce (its kernel disagreed)" in copy.describe()) == (mode == "auto")
+    scaled.setGlobalParameterDefaultValue(0, 5.0)
+    assert_scores_match(copy, system, 1.01 * start[None])
 
 
 def test_a_force_that_needs_double_precision_goes_to_the_context():

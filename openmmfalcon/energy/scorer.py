@@ -2,8 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import openmm
@@ -36,6 +36,7 @@ class Scorer:
 
     `positions` is a sound (N, 3) structure, round which the kernels are checked against the Context. Without one,
     they are checked on every batch until a batch holds a sound structure. `platform` is honoured if it is a GPU's.
+    `demoted` lists the forces whose kernels are known to disagree. A pickled scorer is built and checked anew.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Scorer:
         positions: np.ndarray | None = None,
         mode: Literal["auto", "context"] = "auto",
         platform: Platform | None = None,
+        demoted: Iterable[int] = (),
     ) -> None:
         if mode not in ("auto", "context"):
             raise FalconError(f'energy must be "auto" or "context", not {mode!r}.')
@@ -53,8 +55,11 @@ class Scorer:
         self._parameters = dict(parameters or {})
         self._platform = platform if is_gpu(platform) else None
         self._lock = threading.Lock()
-        self._demoted: list[int] = []
+        self._mode = mode
+        self._start = None if positions is None else np.array(positions, dtype=np.float64)
+        self._demoted = list(demoted)
         fast = [i for i, force in enumerate(self._system.getForces()) if mode == "auto" and may_have_kernel(force)]
+        fast = [i for i in fast if i not in self._demoted]
         self._split = self._divide(fast)
         if self._split.authority:
             self._split.authority.validate()
@@ -62,11 +67,23 @@ class Scorer:
         if self._kernels.forces != fast:
             self._split = self._divide(self._kernels.forces)
         self._checked = False
-        if positions is not None:
-            start = np.asarray(positions, dtype=np.float64)[None]
-            self._check_once(start)
+        if self._start is not None:
+            self._check_once(self._start[None])
             if self._split.remainder:
-                self._split.remainder.evaluate(start, False, 1)
+                self._split.remainder.evaluate(self._start[None], False, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "system": self._system,
+            "parameters": self._parameters,
+            "positions": self._start,
+            "mode": self._mode,
+            "platform": self._platform,
+            "demoted": list(self._demoted),
+        }
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Scorer.__init__(self, **arguments)
 
     @property
     def vectorised(self) -> bool:
