@@ -1,8 +1,6 @@
 """Weighted conformations, and what can be estimated from them."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +10,7 @@ from openmm import app, unit
 
 from openmmfalcon import arguments
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
+from openmmfalcon.estimate import Estimate, in_kj_per_mol, split_units
 from openmmfalcon.inference.diagnostics import Diagnostics, ModelDiagnostics
 from openmmfalcon.inference.estimators import Estimator, ResampledEstimator
 from openmmfalcon.inference.weights import (
@@ -27,25 +26,6 @@ from openmmfalcon.seeding import seed_simulation
 
 if TYPE_CHECKING:
     import mdtraj
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
-    """A value and one standard error: both floats, arrays or Quantities."""
-
-    value: Any
-    error: Any
-
-    def __str__(self) -> str:
-        (value, units), (error, _) = _split_units(self.value), _split_units(self.error)
-        suffix = "" if units is None else f" {units.get_symbol()}"
-        if value.ndim == 0:
-            return _plus_minus(float(value), float(error)) + suffix
-        formatter: Any = {"int": lambda i: _plus_minus(value.flat[i], error.flat[i])}
-        return np.array2string(np.arange(value.size).reshape(value.shape), separator=", ", formatter=formatter) + suffix
-
-    def __repr__(self) -> str:
-        return f"Estimate({self})"
 
 
 class Ensemble:
@@ -177,7 +157,7 @@ class Ensemble:
         true for every draw gives exactly 1, with an error that bounds what may have been missed. Values at draws of
         weight zero are ignored, NaN included.
         """
-        array, units = _split_units(values)
+        array, units = split_units(values)
         if array.dtype.kind not in "biuf":
             raise FalconError(f"average needs real numbers or booleans, not values of type {array.dtype}.")
         if array.shape[:1] != (len(self),):
@@ -191,7 +171,8 @@ class Ensemble:
 
     def free_energy_difference(self, a: Any, b: Any) -> Estimate:
         """F(b) − F(a) = −kT ln(p_b / p_a) in kJ/mol, for boolean masks of shape (n,)."""
-        return self._in_kj_per_mol(*self._estimator.free_energy_difference(self._mask(a, "a"), self._mask(b, "b")))
+        value, error = self._estimator.free_energy_difference(self._mask(a, "a"), self._mask(b, "b"))
+        return in_kj_per_mol(value, error, self._temperature)
 
     def free_energy(self) -> Estimate:
         """−kT ln Z in kJ/mol.
@@ -200,7 +181,7 @@ class Ensemble:
         translation and with the 8π² of rotation. It compares between Systems with the same atoms, constraints and held
         configuration. Across temperatures, compare F/kT.
         """
-        return self._in_kj_per_mol(*self._estimator.free_energy())
+        return in_kj_per_mol(*self._estimator.free_energy(), self._temperature)
 
     def resample(self, n: int) -> "Ensemble":
         """`n` equally weighted conformations in random order, for tools that know no weights. Some may be copies."""
@@ -263,10 +244,6 @@ class Ensemble:
             )
         return mask
 
-    def _in_kj_per_mol(self, value: float, error: float) -> Estimate:
-        kt = (unit.MOLAR_GAS_CONSTANT_R * self.temperature).in_units_of(unit.kilojoule_per_mole)
-        return Estimate(value * kt, error * kt)
-
 
 def _read_only(array: np.ndarray) -> np.ndarray:
     # Unlike a view's flag, a read-only buffer cannot be made writable again.
@@ -275,22 +252,3 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 def _largest(values: Iterable[float | None]) -> float | None:
     return max((value for value in values if value is not None), default=None)
-
-
-def _split_units(values: Any) -> tuple[np.ndarray, unit.Unit | None]:
-    """An array and its unit, from an array, a Quantity or a list of Quantities."""
-    if isinstance(values, list | tuple) and values and unit.is_quantity(values[0]):
-        units = values[0].unit
-        return np.asarray([value.value_in_unit(units) for value in values]), units
-    if unit.is_quantity(values):
-        # value_in_unit would copy the array.
-        return np.asarray(values._value), values.unit
-    return np.asarray(values), None
-
-
-def _plus_minus(value: float, error: float) -> str:
-    """Both numbers, to the error's second significant digit."""
-    if not 0 < error < math.inf:
-        return f"{value:g} ± {error:g}"
-    decimals = max(0, 1 - math.floor(math.log10(error)))
-    return f"{value:.{decimals}f} ± {error:.{decimals}f}"

@@ -7,7 +7,7 @@ import pytest
 from openmm import app, unit
 from synthetic_ensembles import KT, carbon_chain, ensemble_of, folded, gaussian, noisy, pareto, populations, x_of
 
-from openmmfalcon.ensemble import Ensemble, Estimate
+from openmmfalcon import Ensemble, Estimate
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 
 
