@@ -1,15 +1,23 @@
 """Importance sampling: draws from the proposal, weighted by the System's own energies, in batches on all cores."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from openmmfalcon.errors import FalconError
+from openmmfalcon.inference.cluster import spread
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
 from openmmfalcon.inference.weights import Draws
 from openmmfalcon.inference.workers import Workers, torch_generator
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _AUDITED = 3
 
@@ -21,6 +29,12 @@ class Batch(NamedTuple):
     energies: Tensor
     log_weights: Tensor
     signs: Tensor
+
+
+MakeBatch = Callable[[int, np.random.SeedSequence], Batch]
+# A batch's size and random stream, and the fields of the `Batch` that they give.
+_Order = tuple[int, np.random.SeedSequence]
+_Arrays = list[np.ndarray]
 
 
 def batch_size(target: Target) -> int:
@@ -36,50 +50,92 @@ def draw(
     times: Tensor,
     seed: np.random.SeedSequence,
     on_progress: Callable[[float], None] = lambda fraction: None,
+    executor: "Client | None" = None,
 ) -> Draws:
     """`n` independent weighted draws."""
-    proposal = target.proposal
-
-    @torch.inference_mode()
-    def propose(count: int, stream: np.random.SeedSequence) -> Batch:
-        shape = (proposal.n_noise, count)
-        noise = torch.randn(shape, generator=torch_generator(stream), dtype=torch.float32)
-        positions, log_q, signs = proposal(noise.T, times)
-        energies = target.scorer.energies(positions, threads=1)
-        return Batch(positions, energies, finite_or_zero_weight(-energies / target.kt - log_q), signs)
-
-    return collect(target, n, propose, seed, on_progress)
+    return collect(target, n, partial(_propose, target, times), seed, on_progress, executor=executor)
 
 
 def collect(
     target: Target,
     n: int,
-    make_batch: Callable[[int, np.random.SeedSequence], Batch],
+    make_batch: MakeBatch,
     seed: np.random.SeedSequence,
     on_progress: Callable[[float], None],
     families: np.ndarray | None = None,
+    executor: "Client | None" = None,
 ) -> Draws:
     """Fill `n` draws batch by batch, and have the Context confirm their energies.
 
-    Each batch has its own random stream, so the number of threads does not change the draws. `seed` is not used up.
+    Each batch has its own random stream, so the number of threads or workers does not change the draws. `seed` is not
+    used up. With an executor, `make_batch` must be picklable.
     """
     positions = np.empty((n, target.proposal.n_particles, 3), dtype=np.float32)
     energies, log_weights, signs = np.empty(n), np.empty(n), np.empty(n, dtype=np.int8)
     size = batch_size(target)
     starts = range(0, n, size)
 
-    def fill(start: int) -> None:
-        stream = np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, start))
-        batch = make_batch(min(size, n - start), stream)
-        rows = slice(start, start + size)
-        positions[rows], energies[rows], log_weights[rows], signs[rows] = (part.numpy() for part in batch)
+    def store(index: int, arrays: _Arrays) -> None:
+        rows = slice(starts[index], starts[index] + size)
+        positions[rows], energies[rows], log_weights[rows], signs[rows] = arrays
 
-    few = min(_AUDITED, n)
-    with Workers(len(starts)) as workers:
-        while True:
-            for done, _ in enumerate(workers.stream(fill, starts), 1):
+    def fill_here(orders: Sequence[_Order]) -> Generator[None, None, None]:
+        with Workers(len(orders)) as workers:
+            yield from workers.stream(lambda i: store(i, _arrays(make_batch(*orders[i]))), range(len(orders)))
+
+    def fill_on(client: "Client", orders: Sequence[_Order]) -> Generator[None, None, None]:
+        with closing(spread(client, _RemoteBatches(target, make_batch), orders)) as results:
+            yield from (store(*result) for result in results)
+
+    while True:
+        scorer_before = target.scorer.describe()
+        orders = [
+            (min(size, n - start), np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, start)))
+            for start in starts
+        ]
+        with closing(fill_here(orders) if executor is None else fill_on(executor, orders)) as filling:
+            for done, _ in enumerate(filling, 1):
                 on_progress(done / len(starts))
-            # The first few draws are as random as any. If the check fails, the kernels at fault are not used again.
-            rows = np.union1d(np.arange(few), np.argpartition(log_weights, -few)[-few:])
-            if target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows])):
-                return Draws(positions, energies, log_weights, signs, families)
+        # If the check fails, the kernels at fault are not used again.
+        if _is_confirmed(target, positions, energies, log_weights):
+            return Draws(positions, energies, log_weights, signs, families)
+        if executor is not None and target.scorer.describe() == scorer_before:
+            raise FalconError(
+                "The Dask workers' energies disagree with OpenMM's on this machine. Give the workers the same versions "
+                'of OpenMM and openmmfalcon, or pass energy="context".'
+            )
+
+
+class _RemoteBatches:
+    """Makes batches on a Dask worker. Its kernels are built anew there, so its own Context checks its first batch."""
+
+    def __init__(self, target: Target, make_batch: MakeBatch) -> None:
+        self._target, self._make_batch = target, make_batch
+        self._confirmed = False
+
+    def __call__(self, order: _Order) -> _Arrays:
+        while True:
+            # A batch may spawn from its stream, which would change a second attempt.
+            arrays = _arrays(self._make_batch(*copy.deepcopy(order)))
+            if self._confirmed or _is_confirmed(self._target, *arrays[:3]):
+                self._confirmed = True
+                return arrays
+
+
+@torch.inference_mode()
+def _propose(target: Target, times: Tensor, count: int, stream: np.random.SeedSequence) -> Batch:
+    noise = torch.randn((target.proposal.n_noise, count), generator=torch_generator(stream), dtype=torch.float32)
+    positions, log_q, signs = target.proposal(noise.T, times)
+    energies = target.scorer.energies(positions, threads=1)
+    return Batch(positions, energies, finite_or_zero_weight(-energies / target.kt - log_q), signs)
+
+
+def _arrays(batch: Batch) -> _Arrays:
+    return [part.numpy() for part in batch]
+
+
+def _is_confirmed(target: Target, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray) -> bool:
+    """Whether the Context agrees on the heaviest few draws and on the first few, which are as random as any."""
+    few = min(_AUDITED, len(energies))
+    rows = np.union1d(np.arange(few), np.argpartition(log_weights, -few)[-few:])
+    return target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows]))
