@@ -96,14 +96,8 @@ def collect(
         with closing(fill_here(orders) if executor is None else fill_on(executor, orders)) as filling:
             for done, _ in enumerate(filling, 1):
                 on_progress(done / len(starts))
-        # If the check fails, the kernels at fault are not used again.
-        if _is_confirmed(target, positions, energies, log_weights):
+        if _is_confirmed(target, scorer_before, positions, energies, log_weights):
             return Draws(positions, energies, log_weights, signs, families)
-        if executor is not None and target.scorer.describe() == scorer_before:
-            raise FalconError(
-                "The Dask workers' energies disagree with OpenMM's on this machine. Give the workers the same versions "
-                'of OpenMM and openmmfalcon, or pass energy="context".'
-            )
 
 
 class _RemoteBatches:
@@ -115,9 +109,10 @@ class _RemoteBatches:
 
     def __call__(self, order: _Order) -> _Arrays:
         while True:
+            scorer_before = self._target.scorer.describe()
             # A batch may spawn from its stream, which would change a second attempt.
             arrays = _arrays(self._make_batch(*copy.deepcopy(order)))
-            if self._confirmed or _is_confirmed(self._target, *arrays[:3]):
+            if self._confirmed or _is_confirmed(self._target, scorer_before, *arrays[:3]):
                 self._confirmed = True
                 return arrays
 
@@ -134,8 +129,19 @@ def _arrays(batch: Batch) -> _Arrays:
     return [part.numpy() for part in batch]
 
 
-def _is_confirmed(target: Target, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray) -> bool:
-    """Whether the Context agrees on the heaviest few draws and on the first few, which are as random as any."""
+def _is_confirmed(
+    target: Target, scorer_before: str, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray
+) -> bool:
+    """Whether the Context agrees on the heaviest few draws and on the first few, which are as random as any.
+
+    If not, the kernels at fault are gone, and the draws are to be made again. Raises if no kernel here is at fault.
+    """
     few = min(_AUDITED, len(energies))
     rows = np.union1d(np.arange(few), np.argpartition(log_weights, -few)[-few:])
-    return target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows]))
+    agrees = target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows]))
+    if not agrees and target.scorer.describe() == scorer_before:
+        raise FalconError(
+            "The draws' energies disagree with OpenMM's on this machine. Give any Dask workers the same versions of "
+            'OpenMM and openmmfalcon, or pass energy="context".'
+        )
+    return agrees
