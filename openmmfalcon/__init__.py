@@ -1,8 +1,42 @@
 """A Boltzmann generator for OpenMM."""
 
-from openmmfalcon.batched_energy import BatchedEnergy
-from openmmfalcon.ensemble import Ensemble, Estimate
-from openmmfalcon.errors import FalconError, UnreliableEstimateError
-from openmmfalcon.sampler import FalconSampler
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["BatchedEnergy", "Ensemble", "Estimate", "FalconError", "FalconSampler", "UnreliableEstimateError"]
+from openmmfalcon.errors import FalconError, UnreliableEstimateError
+
+if TYPE_CHECKING:
+    from openmmfalcon.batched_energy import BatchedEnergy
+    from openmmfalcon.bias.torsion_bias import TorsionBias
+    from openmmfalcon.ensemble import Ensemble
+    from openmmfalcon.estimate import Estimate
+    from openmmfalcon.sampler import FalconSampler
+
+__all__ = [
+    "BatchedEnergy",
+    "Ensemble",
+    "Estimate",
+    "FalconError",
+    "FalconSampler",
+    "TorsionBias",
+    "UnreliableEstimateError",
+]
+
+# Imported on first use, so that the command answers --help without waiting for torch.
+_MODULES = {
+    "BatchedEnergy": "batched_energy",
+    "Ensemble": "ensemble",
+    "Estimate": "estimate",
+    "FalconSampler": "sampler",
+    "TorsionBias": "bias.torsion_bias",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

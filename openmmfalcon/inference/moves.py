@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight
+from openmmfalcon.model.conditioner import Conditioning
 
 _LEAPS = 2
 
@@ -31,20 +32,34 @@ class Glide(NamedTuple):
 
 
 def glide(target: Target, points: Points, beta: float, largest_angle: float, generator: torch.Generator) -> Glide:
+    """`glide_noise`, from points that are scored already."""
+    given = target.proposal.stiff.condition(points.torsions)
+    noise, _ = target.proposal.stiff.inverse(points.whitened, given)
+    return glide_noise(target, points.torsions, given, noise, points, beta, largest_angle, generator)
+
+
+def glide_noise(
+    target: Target,
+    torsions: Tensor,
+    given: Conditioning,
+    noise: Tensor,
+    start: Points | None,
+    beta: float,
+    largest_angle: float,
+    generator: torch.Generator,
+) -> Glide:
     """Hamiltonian dynamics of the stiff noise at fixed torsions, for the density N(ε) w^β, w = p(θ, y) / q(y | θ).
 
     A leap rotates ε and its momentum, which is exact for N(ε), between two kicks by β ∇ ln w. Each point takes a
     random angle, down to a tenth of the largest, since a folded chain needs far shorter leaps than an open one.
     """
-    stiff = target.proposal.stiff
-    given = stiff.condition(points.torsions)
-    angle = largest_angle * 0.1 ** torch.empty_like(points.whitened[0]).uniform_(generator=generator).square()
+    angle = largest_angle * 0.1 ** torch.empty_like(noise[0]).uniform_(generator=generator).square()
 
     @torch.enable_grad()
     def weigh(noise: Tensor, known: Points | None) -> tuple[Points, Tensor, Tensor]:
         variable = noise.detach().requires_grad_()
-        whitened, log_q = stiff(variable, given)
-        scored = known or target.score(points.torsions, whitened.detach())
+        whitened, log_q = target.proposal.stiff(variable, given)
+        scored = known or target.score(torsions, whitened.detach())
         (pull,) = torch.autograd.grad((whitened * scored.gradient).sum() - log_q.sum(), variable)
         kick = pull.mul_(beta * angle / 2)
         # Any kick that depends on position alone leaves the move exact. A capped one gets out of clashes.
@@ -54,9 +69,8 @@ def glide(target: Target, points: Points, beta: float, largest_angle: float, gen
     def log_density(noise: Tensor, momentum: Tensor, log_w: Tensor) -> Tensor:
         return beta * log_w - (noise.square() + momentum.square()).sum(0) / 2
 
-    noise, _ = stiff.inverse(points.whitened, given)
     momentum = target.stiff_noise(len(angle), generator)
-    moved, log_w, kick = weigh(noise, points)
+    moved, log_w, kick = weigh(noise, start)
     before = log_density(noise, momentum, log_w)
     cos, sin = angle.cos(), angle.sin()
     for _ in range(_LEAPS):

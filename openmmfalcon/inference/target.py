@@ -45,7 +45,12 @@ class Target:
 
     def stiff_noise(self, count: int, generator: torch.Generator) -> Tensor:
         """Standard normal ε (n, count)."""
-        return torch.randn(self.proposal.n_stiff, count, generator=generator, dtype=torch.float32)
+        return self.normal(self.proposal.n_stiff, count, generator)
+
+    @staticmethod
+    def normal(size: int, count: int, generator: torch.Generator) -> Tensor:
+        """Standard normal noise (size, count) on the generator's device."""
+        return torch.randn(size, count, generator=generator, dtype=torch.float32, device=generator.device)
 
     @torch.no_grad()
     def complete(self, torsions: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

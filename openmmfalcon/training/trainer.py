@@ -1,5 +1,6 @@
 """Trains a model from energies alone: warp and stiff stage, then the flow map, then the coverage check."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from time import monotonic
@@ -43,14 +44,16 @@ class Trainer:
         self._seed, self._checkpoint = seed, checkpoint
         self._last_check: Coverage | None = None
 
-    def train(self, frames: np.ndarray | None = None, time_limit: float | None = None) -> None:
+    def train(self, frames: np.ndarray | None = None, time_limit: float | None = None, thorough: bool = True) -> None:
         """Go on from the present model. `frames` (F, N, 3) show the walkers where else to look."""
         record, started = self._record, monotonic()
         usual = default_seconds(len(self._molecule.atoms), self._target.scorer.context_seconds)
-        seconds = time_limit or max(usual - record.seconds, usual / 3)
+        default = max(usual - record.seconds, usual / 3)
+        thorough = thorough and time_limit is not None
+        seconds = min(time_limit or default, math.inf if thorough else default)
         hints = None if frames is None else self._target.proposal.measure(frames)[0]
         with Progress("Training") as progress, Workers(2) as workers:
-            schedule = Schedule(record, self._target.proposal.n_soft, seconds * _LEARNING_SHARE, bool(time_limit))
+            schedule = Schedule(record, self._target.proposal.n_soft, seconds * _LEARNING_SHARE, thorough)
             earlier_rounds, earlier_seconds = record.rounds, record.seconds
             try:
                 self._learn(schedule, hints, workers, progress)
