@@ -9,16 +9,17 @@
 namespace falcon {
 namespace {
 
-// Name, number of operands, and the value in terms of the operands a, b and c.
+// Name, number of operands, and the value in terms of the operands a, b and c. The CUDA kernels are written from the
+// text of these formulas, with CUDA's single-precision function in place of each one from `lane`.
 #define FALCON_OPERATIONS(X)               \
     X(add, 2, a + b)                       \
     X(mul, 2, (a * b))                     \
     X(mul_add, 3, (a * b) + c)             \
     X(mul_subtract, 3, c - a * b)          \
     X(recip, 1, 1.f / a)                   \
-    X(sqrt, 1, std::sqrt(a))               \
-    X(abs, 1, std::fabs(a))                \
-    X(floor, 1, std::floor(a))             \
+    X(sqrt, 1, lane::sqrt(a))              \
+    X(abs, 1, lane::fabs(a))               \
+    X(floor, 1, lane::floor(a))            \
     X(min, 2, b < a ? b : a)               \
     X(max, 2, a < b ? b : a)               \
     X(select, 3, a != 0.f ? b : c)         \
@@ -26,12 +27,12 @@ namespace {
     X(exp, 1, lane::exp(a))                \
     X(log, 1, lane::log(a))                \
     X(pow, 2, lane::pow(a, b))             \
-    X(sin, 1, lane::shifted_sin(a, 0))     \
-    X(cos, 1, lane::shifted_sin(a, 1))     \
+    X(sin, 1, lane::sin(a))                \
+    X(cos, 1, lane::cos(a))                \
     X(atan2, 2, lane::atan2(a, b))         \
     X(tanh, 1, lane::tanh(a))              \
-    X(erf, 1, std::erf(a))                 \
-    X(erfc, 1, std::erfc(a))               \
+    X(erf, 1, lane::erf(a))                \
+    X(erfc, 1, lane::erfc(a))              \
     X(lookup, 2, table.at(a + b))
 
 struct Table {
@@ -202,8 +203,8 @@ void load(const Real* positions, std::size_t particles, std::size_t filled, Work
 
 }  // namespace
 
-std::vector<std::string> operations() {
-#define X(name, arity, formula) #name,
+std::vector<Operation> operations() {
+#define X(name, arity, formula) {#name, #formula},
     return {FALCON_OPERATIONS(X)};
 #undef X
 }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace falcon {
@@ -24,8 +25,9 @@ struct Instruction {
     std::array<std::uint16_t, 3> operands;
 };
 
-// The operations' names, in the order of their numbers.
-std::vector<std::string> operations();
+// The operations' names and formulas, in the order of their numbers.
+using Operation = std::pair<std::string, std::string>;
+std::vector<Operation> operations();
 
 // The instruction sets that this processor can run, best first.
 std::vector<std::string> instruction_sets();

@@ -11,6 +11,8 @@
 
 namespace falcon::lane {
 
+using std::erf, std::erfc, std::fabs, std::floor, std::sqrt;
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kPi = 3.14159265358979f;
@@ -65,6 +67,9 @@ FALCON_INLINE float shifted_sin(float x, std::uint32_t quarters) {
     const float result = quadrant & 2 ? -size : size;
     return std::fabs(x) < 1e5f ? result : kNaN;  // beyond this a float no longer holds the phase
 }
+
+FALCON_INLINE float sin(float x) { return shifted_sin(x, 0); }
+FALCON_INLINE float cos(float x) { return shifted_sin(x, 1); }
 
 FALCON_INLINE float atan2(float y, float x) {
     const float across = std::fabs(y), along = std::fabs(x);

@@ -79,7 +79,9 @@ py::tuple run_contexts(const std::string& library, const std::vector<std::uintpt
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-    module.attr("OPERATIONS") = operations();
+    py::dict formulas;
+    for (const auto& [name, formula] : operations()) formulas[name.c_str()] = formula;
+    module.attr("OPERATIONS") = formulas;
     module.attr("INSTRUCTION_SETS") = instruction_sets();
     module.attr("ENERGY_SLOT") = kEnergySlot;
     module.attr("ORIGIN_SLOT") = kOriginSlot;

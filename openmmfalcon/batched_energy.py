@@ -9,9 +9,13 @@ import torch
 from openmm import app, unit
 from torch import Tensor
 
+from openmmfalcon.energy.devices import resolve_device
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule.snapshot import DEFAULT_TEMPERATURE, Snapshot, nanometres
+from openmmfalcon.training.progress import notify
+
+_COORDINATES_PER_PART = 2**25  # 256 MiB of positions go to a GPU at a time
 
 
 class BatchedEnergy:
@@ -21,6 +25,8 @@ class BatchedEnergy:
         system: A System, Context or Simulation. The last two also supply global parameters and box vectors.
         energy: "auto" uses vector kernels for the forces that have one; "context" leaves every force to OpenMM.
         threads: How many to use. The default is `torch.get_num_threads()` at each call.
+        device: Where the kernels run: "cpu", "cuda" or a GPU such as "cuda:1". The default is the GPU of a CUDA
+            Context, and otherwise the CPU.
     """
 
     def __init__(
@@ -29,6 +35,7 @@ class BatchedEnergy:
         *,
         energy: Literal["auto", "context"] = "auto",
         threads: int | None = None,
+        device: str | torch.device | None = None,
     ) -> None:
         if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
             raise FalconError(f"threads must be a positive whole number or None, not {threads!r}.")
@@ -37,6 +44,9 @@ class BatchedEnergy:
         self._snapshot = snapshot = Snapshot(system, temperature=DEFAULT_TEMPERATURE)
         if not snapshot.system.getNumParticles():
             raise FalconError("The System has no particles. Add them before making a BatchedEnergy.")
+        self._device, note = resolve_device(device, snapshot.platform)
+        if note:
+            notify(note)
         source = system.context if isinstance(system, app.Simulation) else system
         if isinstance(source, openmm.Context):
             snapshot.system.setDefaultPeriodicBoxVectors(*source.getState().getPeriodicBoxVectors())
@@ -50,39 +60,55 @@ class BatchedEnergy:
         self._random = np.random.default_rng(0)
 
     def __repr__(self) -> str:
-        return f"<BatchedEnergy of {self._snapshot.system.getNumParticles()} particles: {self._scorer.describe()}>"
+        count = self._snapshot.system.getNumParticles()
+        return f"<BatchedEnergy of {count} particles: {self._scorer.describe(self._device)}>"
 
     def energies(self, positions: Any) -> unit.Quantity:
         """(B,) potential energies of (B, N, 3) positions. A conformation that is not finite gets NaN."""
-        batch = self._batch(positions)
-        while True:
-            energies = self._scorer.energies(batch, self._threads)
-            if self._confirmed(batch, energies):
-                return unit.Quantity(energies.numpy(), unit.kilojoule_per_mole)
+        return unit.Quantity(self._score(positions, with_forces=False), unit.kilojoule_per_mole)
 
     def forces(self, positions: Any) -> unit.Quantity:
         """(B, N, 3) forces. Those on virtual sites are passed on to their parents, and their own rows are zero."""
+        return unit.Quantity(self._score(positions, with_forces=True), unit.kilojoule_per_mole / unit.nanometer)
+
+    def _score(self, positions: Any, with_forces: bool) -> np.ndarray:
+        """The forces, or else the energies."""
         batch = self._batch(positions)
+        energies = np.empty(len(batch))
+        result = np.empty(batch.shape) if with_forces else energies
+        size = max(1, _COORDINATES_PER_PART // (3 * batch.shape[1]))
         while True:
-            energies, forces = self._scorer.energies_and_forces(batch, self._threads)
-            if self._confirmed(batch, energies):
-                return unit.Quantity(forces.numpy(), unit.kilojoule_per_mole / unit.nanometer)
+            for rows in (slice(start, start + size) for start in range(0, len(batch), size)):
+                part = batch[rows].to(self._device, torch.float64)
+                if with_forces:
+                    found, forces = self._scorer.energies_and_forces(part, self._threads)
+                    result[rows] = forces.cpu().numpy()
+                else:
+                    found = self._scorer.energies(part, self._threads)
+                energies[rows] = found.cpu().numpy()
+            if self._confirmed(batch, torch.from_numpy(energies)):
+                return result
 
     def _batch(self, positions: Any) -> Tensor:
         self._snapshot.check_unchanged()
-        array = nanometres(positions.detach().cpu() if isinstance(positions, Tensor) else positions)
+        if isinstance(positions, Tensor) and positions.is_floating_point() and positions.device == self._device:
+            batch = positions.detach()
+        else:
+            batch = torch.from_numpy(
+                nanometres(positions.detach().cpu() if isinstance(positions, Tensor) else positions)
+            )
         count = self._snapshot.system.getNumParticles()
-        if array.shape[1:] != (count, 3):
-            remedy = "Pass [positions] for one." if array.shape == (count, 3) else "Include any virtual sites."
+        if batch.shape[1:] != (count, 3):
+            remedy = "Pass [positions] for one." if batch.shape == (count, 3) else "Include any virtual sites."
             raise FalconError(
                 f"The System has {count} particles, so the positions must have shape (conformations, {count}, 3), "
-                f"not {array.shape}. {remedy}"
+                f"not {tuple(batch.shape)}. {remedy}"
             )
-        return torch.from_numpy(array)
+        return batch
 
     def _confirmed(self, batch: Tensor, energies: Tensor) -> bool:
         """Audits the lowest energy and a random one. A failure retires the kernel at fault."""
         if not len(batch):
             return True
         rows = np.unique([int(energies.nan_to_num(torch.inf).argmin()), self._random.integers(len(batch))])
-        return self._scorer.audit(batch[rows], energies[rows])
+        return self._scorer.audit(batch[rows].double(), energies[rows])

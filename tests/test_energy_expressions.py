@@ -3,10 +3,13 @@
 import numpy as np
 import openmm
 import pytest
+import torch
 from test_energy_forces import assert_kernels_match, reference, system_of
 
 from openmmfalcon.energy import _native
 from openmmfalcon.energy.kernels import Kernels
+
+pytest_plugins = ["simulated_gpu"]
 
 
 def external(expression):
@@ -33,9 +36,14 @@ def test_every_function_has_single_precision_on_every_instruction_set(instructio
         positions = rng.uniform(*limits, (150, 1, 3)).astype(np.float32)
         kernels = Kernels(system, [0], {})
         kernels.instruction_set = instruction_set
-        found = kernels.evaluate([0], positions, True, 1)
+        found = kernels.evaluate([0], torch.from_numpy(positions), True, 1)
         for values, expected in zip(found, reference(system, positions), strict=True):
             np.testing.assert_allclose(values, expected, rtol=2e-6, atol=5e-7, err_msg=expression)
+
+
+@pytest.mark.parametrize("expression", ["erf(x) + erfc(y)*abs(z)", "x^y + exp(-z)*log(y)", "min(x, y)*tanh(max(y, z))"])
+def test_the_rarer_functions_on_every_device(device, expression):
+    assert_kernels_match(external(expression), np.random.default_rng(0).uniform(0.2, 1.8, (40, 1, 3)), device)
 
 
 @pytest.mark.parametrize("instruction_set", _native.INSTRUCTION_SETS)
@@ -59,7 +67,8 @@ def test_every_function_has_single_precision_on_every_instruction_set(instructio
 def test_functions_at_the_ends_of_their_range(instruction_set, expression, x, expected):
     kernels = Kernels(external(expression), [0], {})
     kernels.instruction_set = instruction_set
-    np.testing.assert_equal(kernels.evaluate([0], np.full((1, 1, 3), x), False, 1)[0], [expected])
+    energies, _ = kernels.evaluate([0], torch.full((1, 1, 3), x, dtype=torch.float64), False, 1)
+    np.testing.assert_equal(energies.numpy(), [expected])
 
 
 @pytest.mark.parametrize(

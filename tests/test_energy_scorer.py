@@ -95,7 +95,7 @@ def test_a_batch_too_long_for_one_native_call(dipeptide, monkeypatch):
     scorer = Scorer(system)
     batch = torch.tensor(positions).repeat(4, 1, 1)
     whole = scorer.energies_and_forces(batch, threads=1)
-    monkeypatch.setattr("openmmfalcon.energy.scorer._PAIRS_PER_CALL", 1)
+    monkeypatch.setattr("openmmfalcon.energy.kernels._PAIRS_PER_CALL", 1)
     torch.testing.assert_close(scorer.energies_and_forces(batch, threads=1), whole, rtol=0, atol=0)
 
 

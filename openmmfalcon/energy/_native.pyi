@@ -1,6 +1,6 @@
 import numpy as np
 
-OPERATIONS: list[str]
+OPERATIONS: dict[str, str]  # each name's formula in C++, in the order of their numbers
 INSTRUCTION_SETS: list[str]
 ENERGY_SLOT: int
 ORIGIN_SLOT: int

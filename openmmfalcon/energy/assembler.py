@@ -1,6 +1,7 @@
-"""Turns a stage's graph into instructions for the interpreter in cpp/kernel.h."""
+"""Turns a stage's graph into instructions for the interpreter in cpp/kernel.h, or for a CUDA kernel."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,17 @@ _OPERATION_NUMBERS = {name: number for number, name in enumerate(_native.OPERATI
 Instruction = tuple[str, tuple[Node, ...]]
 
 
-def assemble(terms: int, outputs: Sequence[tuple[Node, Node]]) -> _native.Stage:
+class Program(NamedTuple):
+    """Straight-line code that runs once for each term. cpp/kernel.h says what the numbers mean."""
+
+    instructions: list[list[int]]  # rows of (code, target, a, b, c)
+    registers: int
+    slots: np.ndarray  # (terms, columns) uint32
+    constants: np.ndarray  # (terms, columns) float32
+    table: np.ndarray  # float32
+
+
+def assemble(terms: int, outputs: Sequence[tuple[Node, Node]]) -> Program:
     """A program that, for each term and each (slot, value), adds the value to the slot."""
     tables = _Tables()
     chosen: dict[Node, Instruction] = {}
@@ -47,7 +58,7 @@ def assemble(terms: int, outputs: Sequence[tuple[Node, Node]]) -> _native.Stage:
             place[target] = free.pop()
         code = 8 * _OPERATION_NUMBERS[op] + sum(node.is_constant << bit for bit, node in enumerate(arguments))
         rows.append([code, place[target], *(place[node] for node in arguments), 0, 0][:5])
-    return _native.Stage(
+    return Program(
         rows, registers, _columns(slots, terms, np.uint32), _columns(constants, terms, np.float32), tables.joined()
     )
 

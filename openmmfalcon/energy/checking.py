@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from openmmfalcon.energy.kernels import Scores
+from openmmfalcon.energy.contexts import Arrays
 
 _ENERGY_TOLERANCE = 0.005  # kJ/mol
 _FORCE_TOLERANCE = 1.0  # kJ/(mol nm), about a thousandth of a thermal force
@@ -19,7 +21,7 @@ class Verdict(NamedTuple):
     conclusive: bool  # whether any conformation was sound enough to show a small error
 
 
-def compare(positions: np.ndarray, found: Scores, expected: Scores) -> Verdict:
+def compare(positions: np.ndarray, found: Arrays, expected: Arrays) -> Verdict:
     """Compares energies, and forces if any were found. `expected` must hold the Context's forces.
 
     Rounding the coordinates x moves the energy by about ε‖F·x‖, which is large in a clash. The tolerance grows with
@@ -41,3 +43,19 @@ def compare(positions: np.ndarray, found: Scores, expected: Scores) -> Verdict:
             allowed = _FORCE_TOLERANCE * np.maximum(extent, 1) + _RELATIVE_FORCE_TOLERANCE * pull
             wrong |= sound & ~(np.abs(forces - true_forces).max((1, 2)) <= allowed)
     return Verdict(not wrong.any(), bool(sound.any()))
+
+
+def sample_rows(energies: Tensor, count: int) -> Tensor:
+    """At most `count` rows: half the lowest in energy, which are the soundest and weigh most, and half spread out."""
+    if len(energies) <= count:
+        return torch.arange(len(energies), device=energies.device)
+    lowest = energies.nan_to_num(torch.inf, torch.inf, torch.inf).topk(count // 2, largest=False).indices
+    spread = torch.from_numpy(np.linspace(0, len(energies) - 1, count // 2).astype(int))
+    return torch.cat([lowest, spread.to(lowest.device)]).unique()
+
+
+def repeats(a: Tensor, b: Tensor) -> bool:
+    """Whether two scorings of the same conformations gave the same energies."""
+    a, b = a.cpu().double(), b.cpu().double()
+    finite = a.isfinite() & b.isfinite()
+    return torch.allclose(a[finite], b[finite], rtol=1e-5, atol=0.01)

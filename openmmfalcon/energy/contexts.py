@@ -10,9 +10,10 @@ import numpy as np
 import openmm
 
 from openmmfalcon.energy import _native
-from openmmfalcon.energy.kernels import Scores
 from openmmfalcon.errors import FalconError
 
+# Energies (B,) and, if they were asked for, forces (B, N, 3).
+Arrays = tuple[np.ndarray, np.ndarray | None]
 Platform = tuple[str, dict[str, str]]
 REFERENCE: Platform = ("Reference", {})
 _CPU: Platform = ("CPU", {"Threads": "1"})
@@ -43,7 +44,7 @@ class ContextPool:
         self._lock = threading.RLock()
         self._idle: list[openmm.Context] = []
 
-    def evaluate(self, positions: np.ndarray, with_forces: bool, threads: int) -> Scores:
+    def evaluate(self, positions: np.ndarray, with_forces: bool, threads: int) -> Arrays:
         """Float64 energies and forces. Virtual sites are placed by OpenMM, and their forces end on their parents."""
         positions = positions.astype(np.float64)
         positions[:, self._sites] = 0.0
@@ -123,7 +124,7 @@ class ContextPool:
             context.setParameter(parameter, self._parameters[parameter])
         return context
 
-    def _run(self, contexts: list[openmm.Context], positions: np.ndarray, with_forces: bool) -> Scores:
+    def _run(self, contexts: list[openmm.Context], positions: np.ndarray, with_forces: bool) -> Arrays:
         addresses = [int(context.this) for context in contexts]
         try:
             return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
@@ -133,3 +134,8 @@ class ContextPool:
 
 def is_gpu(platform: Platform | None) -> bool:
     return platform is not None and platform[0] not in (REFERENCE[0], _CPU[0])
+
+
+def checking_platform(platform: Platform | None) -> Platform:
+    """What checks a GPU's kernels: a CUDA Context's own GPU in double precision, and otherwise Reference."""
+    return ("CUDA", platform[1] | {"Precision": "double"}) if platform and platform[0] == "CUDA" else REFERENCE

@@ -1,6 +1,7 @@
 """Batched energies and forces: from kernels where the Context confirms them, and otherwise from Contexts."""
 
 import copy
+import logging
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -10,8 +11,10 @@ import openmm
 import torch
 from torch import Tensor
 
-from openmmfalcon.energy.checking import compare
-from openmmfalcon.energy.contexts import REFERENCE, ContextPool, Platform, is_gpu
+from openmmfalcon.energy.checking import Verdict, compare, repeats, sample_rows
+from openmmfalcon.energy.contexts import REFERENCE, Arrays, ContextPool, Platform, checking_platform, is_gpu
+from openmmfalcon.energy.cuda_kernels import CudaKernels
+from openmmfalcon.energy.devices import CPU
 from openmmfalcon.energy.kernels import Kernels, Scores
 from openmmfalcon.energy.lowering import may_have_kernel
 from openmmfalcon.errors import FalconError
@@ -19,7 +22,6 @@ from openmmfalcon.errors import FalconError
 _CHECKED_ROWS = 2
 _AUDITED_ROWS = 16
 _JITTER = 0.002  # nm: enough to leave an energy minimum or a symmetric geometry, where errors hide or forces jump
-_PAIRS_PER_CALL = 2**26  # about a quarter of a second: Ctrl-C is heard between native calls
 
 
 class _Split(NamedTuple):
@@ -28,11 +30,18 @@ class _Split(NamedTuple):
     fast: list[int]
     slow: list[int]
     authority: ContextPool | None  # the Reference platform, for the fast forces
+    gpu_authority: ContextPool | None  # the same, or with a CUDA Context that platform
     remainder: ContextPool | None  # the fastest platform, for the slow ones
+
+    def authority_over(self, kernels: Kernels) -> ContextPool | None:
+        """What checks these kernels, and redoes the conformations that overflow them."""
+        return self.authority if kernels.device == CPU else self.gpu_authority
 
 
 class Scorer:
-    """Scores (B, N, 3) CPU tensors in nm, giving kJ/mol. Safe to call from several threads.
+    """Scores (B, N, 3) tensors in nm, giving kJ/mol on the same device. Safe to call from several threads.
+
+    A GPU's kernels are built when its first tensor comes. If they cannot be, or are wrong, the CPU's stand in.
 
     `positions` is a sound (N, 3) structure, round which the kernels are checked against the Context. Without one,
     they are checked on every batch until a batch holds a sound structure. `platform` is honoured if it is a GPU's.
@@ -66,9 +75,11 @@ class Scorer:
         self._kernels = Kernels(self._system, fast, self._parameters)
         if self._kernels.forces != fast:
             self._split = self._divide(self._kernels.forces)
-        self._checked = False
+        self._on_gpus: dict[torch.device, Kernels] = {}
+        self._gpu_failures: dict[torch.device, str] = {}
+        self._checked: set[Kernels] = set()
         if self._start is not None:
-            self._check_once(self._start[None])
+            self._checked_kernels(CPU)
             if self._split.remainder:
                 self._split.remainder.evaluate(self._start[None], False, 1)
 
@@ -96,9 +107,12 @@ class Scorer:
         remainder = self._split.remainder
         return remainder.seconds if remainder else 0.0
 
-    def describe(self) -> str:
+    def describe(self, device: torch.device = CPU) -> str:
+        """What scores tensors on this device."""
+        kernels = self._checked_kernels(device).describe()
+        if device in self._gpu_failures:
+            kernels += f" on the CPU instead of {device} ({self._gpu_failures[device]})"
         split = self._split
-        kernels = f"vector kernels ({self._kernels.instruction_set})"
         if not split.remainder:
             return kernels
         context = f"OpenMM's {split.remainder.platform[0]} platform" if split.remainder.platform else "OpenMM"
@@ -110,80 +124,126 @@ class Scorer:
 
     def energies(self, positions: Tensor, threads: int | None = None, *, exact: bool = True) -> Tensor:
         """(B,) float64. If `exact`, the Context redoes conformations that overflow a kernel."""
-        return torch.from_numpy(self._score(positions, False, threads, exact)[0])
+        return self._score(positions, False, threads, exact)[0]
 
     def energies_and_forces(
         self, positions: Tensor, threads: int | None = None, *, exact: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Also the forces, in the dtype of the positions. Those on virtual sites are passed on to their parents."""
         energies, forces = self._score(positions, True, threads, exact)
-        return torch.from_numpy(energies), torch.from_numpy(forces)
+        assert forces is not None
+        return energies, forces
 
     def audit(self, positions: Tensor, energies: Tensor) -> bool:
         """Whether the Context confirms these energies. If not, score them again: the guilty kernels are now gone.
 
-        Of more than 16 conformations, it takes the 8 lowest in energy and 8 evenly spaced ones.
+        Of more than 16 conformations, it takes the 8 lowest in energy and 8 evenly spaced ones. It checks the
+        kernels of every device in use, since the tensors may have been moved after they were scored.
         """
         if not self._split.fast and not self._demoted:
             return True
-        rows = _sample_rows(energies.detach().numpy(), _AUDITED_ROWS)
-        chosen = positions.detach()[rows]
+        rows = sample_rows(energies.detach(), _AUDITED_ROWS)
+        chosen = positions.detach()[rows.to(positions.device)].cpu()
         with self._lock:
-            split = self._split
-            if split.authority:
-                batch = chosen.double().numpy()
-                if not self._agrees(split.fast, batch, False, split.authority.evaluate(batch, True, 1)):
-                    self._demote(batch, with_forces=False)
-                    return False
+            in_use = dict.fromkeys([self._kernels, *self._on_gpus.values()])
+            if not all(self._judge(kernels, chosen.double().numpy(), False).agrees for kernels in in_use):
+                return False
         # The energies may date from before a demotion. Scoring again helps only if the Context repeats itself.
-        present = self.energies(chosen, 1)
-        return _match(energies.detach()[rows], present) or not _match(self.energies(chosen, 1), present)
+        present = [self.energies(chosen.to(kernels.device), 1) for kernels in in_use]
+        is_current = any(repeats(energies.detach()[rows], each) for each in present)
+        return is_current or not repeats(self.energies(chosen, 1), present[0])
 
     def _score(self, positions: Tensor, with_forces: bool, threads: int | None, exact: bool) -> Scores:
-        batch = positions.detach().contiguous().numpy()
+        positions = positions.detach()
         threads = threads or torch.get_num_threads()
-        self._check_once(batch)
+        kernels = self._checked_kernels(positions.device, positions)
         split = self._split
-        size = threads * max(512, _PAIRS_PER_CALL // batch.shape[1] ** 2)
-        if len(batch) <= size:
-            return self._score_part(split, batch, with_forces, threads, exact)
-        scores = _allocate(batch, with_forces)
-        for start in range(0, len(batch), size):
+        size = kernels.batch_size(threads)
+
+        def score(part: Tensor) -> Scores:
+            return _like(part, self._score_part(kernels, split, part.to(kernels.device), with_forces, threads, exact))
+
+        if len(positions) <= size:
+            return score(positions)
+        energies = positions.new_empty(len(positions), dtype=torch.float64)
+        forces = positions.new_empty(positions.shape) if with_forces else None
+        for start in range(0, len(positions), size):
             rows = slice(start, start + size)
-            _store(scores, rows, self._score_part(split, batch[rows], with_forces, threads, exact))
-        return scores
+            _store((energies, forces), rows, score(positions[rows]))
+        return energies, forces
 
-    def _score_part(self, split: _Split, batch: np.ndarray, with_forces: bool, threads: int, exact: bool) -> Scores:
+    def _score_part(
+        self, kernels: Kernels, split: _Split, batch: Tensor, with_forces: bool, threads: int, exact: bool
+    ) -> Scores:
+        def by_context(pool: ContextPool, rows: Tensor) -> Scores:
+            return _like(rows, pool.evaluate(rows.cpu().numpy(), with_forces, threads))
+
         if split.remainder and not split.fast:
-            scores = _allocate(batch, with_forces)
-            _store(scores, slice(None), split.remainder.evaluate(batch, with_forces, threads))
-            return scores
-        energies, forces = scores = self._kernels.evaluate(split.fast, batch, with_forces, threads)
-        if exact and split.authority:
-            finite = np.isfinite(energies)
-            if forces is not None:
-                finite &= np.isfinite(forces).all((1, 2))
-            if not finite.all():
-                _store(scores, ~finite, split.authority.evaluate(batch[~finite], with_forces, threads))
+            return by_context(split.remainder, batch)
+        energies, forces = kernels.evaluate(split.fast, batch, with_forces, threads)
+        if exact and (authority := split.authority_over(kernels)):
+            overflowed = ~(energies if forces is None else energies + forces.sum((1, 2))).isfinite()
+            if overflowed.any():
+                _store((energies, forces), overflowed, by_context(authority, batch[overflowed]))
         if split.remainder:
-            _store(scores, slice(None), _sum(scores, split.remainder.evaluate(batch, with_forces, threads)))
-        return scores
+            other_energies, other_forces = by_context(split.remainder, batch)
+            energies += other_energies
+            if forces is not None and other_forces is not None:
+                forces += other_forces
+        return energies, forces
 
-    def _check_once(self, batch: np.ndarray) -> None:
-        if self._checked or not len(batch):
-            return
+    def _checked_kernels(self, device: torch.device, batch: Tensor | None = None) -> Kernels:
+        """The kernels for this device. Until they have passed, they are checked round the start and on each batch."""
+        kernels = self._kernels_for(device)
+        if kernels in self._checked or not self._split.fast:
+            return kernels
+        for candidates in (None if self._start is None else torch.from_numpy(self._start[None]), batch):
+            with self._lock:
+                if candidates is None or not len(candidates) or kernels in self._checked:
+                    continue
+                candidates = candidates[: kernels.batch_size(1)].to(kernels.device)
+                rows = sample_rows(kernels.evaluate(self._split.fast, candidates, False, 1)[0], _CHECKED_ROWS)
+                chosen = np.resize(candidates[rows].cpu().numpy(), (_CHECKED_ROWS, *candidates.shape[1:]))
+                chosen = chosen + np.random.default_rng(0).normal(0.0, _JITTER, chosen.shape)
+                verdict = self._judge(kernels, chosen, True)
+                if verdict.agrees and verdict.conclusive:
+                    self._checked.add(kernels)
+            if not verdict.agrees:  # what is left, or what stands in, must pass too
+                return self._checked_kernels(device, batch)
+        return kernels
+
+    def _kernels_for(self, device: torch.device) -> Kernels:
+        if device.type != "cuda" or not self._split.fast:
+            return self._kernels
         with self._lock:
-            split = self._split
-            if self._checked or not split.authority:
-                return
-            rows = _sample_rows(self._kernels.evaluate(split.fast, batch, False, 1)[0], _CHECKED_ROWS)
-            chosen = batch[np.resize(rows, _CHECKED_ROWS)]
-            chosen = chosen + np.random.default_rng(0).normal(0.0, _JITTER, chosen.shape)
-            found = self._kernels.evaluate(split.fast, chosen, True, 1)
-            verdict = compare(chosen, found, split.authority.evaluate(chosen, True, 1))
-            if not verdict.agrees:
-                self._demote(chosen, with_forces=True)
-            self._checked = verdict.conclusive
+            if device not in self._on_gpus:
+                try:
+                    self._on_gpus[device] = CudaKernels(self._system, self._split.fast, self._parameters, device)
+                except (FalconError, RuntimeError) as error:
+                    self._give_up(device, f"its kernels could not be built: {error}")
+            return self._on_gpus[device]
+
+    def _give_up(self, device: torch.device, reason: str) -> None:
+        self._gpu_failures[device] = reason
+        self._on_gpus[device] = self._kernels
+        logging.getLogger("openmmfalcon").warning("The CPU will score energies for %s, because %s", device, reason)
+
+    def _judge(self, kernels: Kernels, positions: np.ndarray, with_forces: bool) -> Verdict:
+        """Compares the kernels with the Context, and retires whatever is at fault. The caller holds the lock."""
+        fast, reference, nearest = self._split.fast, self._split.authority, self._split.authority_over(kernels)
+        if reference is None or nearest is None:
+            return Verdict(agrees=True, conclusive=True)
+        verdict = _compare(kernels, fast, positions, with_forces, nearest)
+        if not verdict.agrees and nearest is not reference:
+            # OpenMM's GPU platforms sum forces in fixed point, which overflows in a clash, so they condemn nothing.
+            verdict = _compare(kernels, fast, positions, with_forces, reference)
+        if verdict.agrees:
+            return verdict
+        if kernels is not self._kernels and _compare(self._kernels, fast, positions, with_forces, reference).agrees:
+            self._give_up(kernels.device, "its kernels disagreed with the Context")
+        else:
+            self._demote(positions, with_forces)
+        return verdict
 
     def _demote(self, positions: np.ndarray, with_forces: bool) -> None:
         """Hands the Context each force that disagrees by itself, or all of them if only their sum does."""
@@ -191,9 +251,7 @@ class Scorer:
         guilty = [
             index
             for index in fast
-            if not self._agrees(
-                [index], positions, with_forces, self._pool([index], REFERENCE).evaluate(positions, True, 1)
-            )
+            if not _compare(self._kernels, [index], positions, with_forces, self._pool([index], REFERENCE)).agrees
         ] or fast
         self._demoted += guilty
         split = self._divide([index for index in fast if index not in guilty])
@@ -201,13 +259,12 @@ class Scorer:
         split.remainder.evaluate(positions, False, 1)  # measures `context_seconds`
         self._split = split
 
-    def _agrees(self, forces: list[int], positions: np.ndarray, with_forces: bool, expected: Scores) -> bool:
-        return compare(positions, self._kernels.evaluate(forces, positions, with_forces, 1), expected).agrees
-
     def _divide(self, fast: list[int]) -> _Split:
         slow = [i for i, force in enumerate(self._system.getForces()) if i not in fast and _has_energy(force)]
-        authority = self._pool(fast, REFERENCE) if fast else None
-        return _Split(fast, slow, authority, self._pool(slow, self._platform) if slow else None)
+        authority = gpu_authority = self._pool(fast, REFERENCE) if fast else None
+        if fast and (platform := checking_platform(self._platform)) != REFERENCE:
+            gpu_authority = self._pool(fast, platform)
+        return _Split(fast, slow, authority, gpu_authority, self._pool(slow, self._platform) if slow else None)
 
     def _pool(self, forces: list[int], platform: Platform | None) -> ContextPool:
         return ContextPool(self._system, forces, self._parameters, platform)
@@ -218,30 +275,22 @@ def _has_energy(force: openmm.Force) -> bool:
     return name not in ("CMMotionRemover", "AndersenThermostat") and not name.endswith("Barostat")
 
 
-def _sample_rows(energies: np.ndarray, count: int) -> np.ndarray:
-    """At most `count` rows: half the lowest in energy, which are the soundest and weigh most, and half spread out."""
-    if len(energies) <= count:
-        return np.arange(len(energies))
-    lowest = np.argpartition(np.where(np.isfinite(energies), energies, np.inf), count // 2)[: count // 2]
-    return np.union1d(lowest, np.linspace(0, len(energies) - 1, count // 2).astype(int))
+def _compare(
+    kernels: Kernels, forces: list[int], positions: np.ndarray, with_forces: bool, pool: ContextPool
+) -> Verdict:
+    energies, found = kernels.evaluate(forces, torch.from_numpy(positions).to(kernels.device), with_forces, 1)
+    arrays = energies.cpu().numpy(), None if found is None else found.cpu().numpy()
+    return compare(positions, arrays, pool.evaluate(positions, True, 1))
 
 
-def _match(a: Tensor, b: Tensor) -> bool:
-    finite = a.isfinite() & b.isfinite()
-    return torch.allclose(a[finite].double(), b[finite], rtol=1e-5, atol=0.01)
+def _like(positions: Tensor, scores: Scores | Arrays) -> Scores:
+    """The scores on the device of these positions, and the forces in their dtype."""
+    energies, forces = scores
+    energies = torch.as_tensor(energies, device=positions.device)
+    return energies, None if forces is None else torch.as_tensor(forces, dtype=positions.dtype, device=positions.device)
 
 
-def _allocate(batch: np.ndarray, with_forces: bool) -> Scores:
-    return np.empty(len(batch)), np.empty_like(batch) if with_forces else None
-
-
-def _sum(a: Scores, b: Scores) -> Scores:
-    with np.errstate(invalid="ignore"):
-        return a[0] + b[0], None if a[1] is None else a[1] + b[1]
-
-
-def _store(scores: Scores, rows: slice | np.ndarray, part: Scores) -> None:
-    scores[0][rows] = part[0]
-    if scores[1] is not None:
-        with np.errstate(over="ignore"):
-            scores[1][rows] = part[1]
+def _store(scores: Scores, rows: slice | Tensor, part: Scores) -> None:
+    for whole, values in zip(scores, part, strict=True):
+        if whole is not None and values is not None:
+            whole[rows] = values
