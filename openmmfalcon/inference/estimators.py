@@ -10,6 +10,7 @@ and the rest. Each side needs enough effective draws and a tail that hides littl
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -148,23 +149,20 @@ class Estimator:
 
     def average(self, values: np.ndarray, name: str = "the values") -> tuple[float, float]:
         """Σ wᵢ·fᵢ and its error, for (n,) numbers or booleans."""
-        self._require_sound_weights()
+        self.require_sound_weights()
         if values.dtype == bool:
             return self._population(values, name)
-        values = self._carried(values)
+        values = self.finite_values(values, name)
         lowest, highest = float(values.min()), float(values.max())
-        if not (math.isfinite(lowest) and math.isfinite(highest)):
-            raise FalconError(f"There is NaN or infinity in {name} at draws whose weight is not zero.")
         if lowest == highest:
             # This may be a mask in disguise, so it gets a mask's bound.
             return lowest, (abs(lowest) or 1.0) * self._unvisited_error
         mean = float(self._weights @ values)
-        deviations = values - mean
-        return mean, self._error(self._weights * deviations, self._sides(deviations, f"the average of {name}"))
+        return mean, self.error_of(values - mean, f"the average of {name}")
 
     def free_energy_difference(self, a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
         """−ln(p_b / p_a) and its error, for (n,) boolean masks that may overlap."""
-        self._require_sound_weights()
+        self.require_sound_weights()
         states = [self._support(self._weights * a, "State a"), self._support(self._weights * b, "State b")]
         for state in states:
             state.require()
@@ -176,8 +174,69 @@ class Estimator:
 
     def free_energy(self) -> tuple[float, float]:
         """−ln Z and its error."""
-        self._require_sound_weights()
+        self.require_sound_weights()
         return -self.log_z, math.hypot(self._error(self._weights - 1 / len(self._weights), [self._overall]), _ROUNDING)
+
+    def partition(
+        self, labels: np.ndarray, count: int, reference: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The populations p of `count` disjoint states, and the errors of ln p, in time linear in n + count.
+
+        `labels` (n,) holds each draw's state, or `count` for none. A state is judged as a mask would be, and where a
+        mask would be refused its error is NaN. With a `reference` mask the errors are those of ln(p / p_reference).
+        """
+        self.require_sound_weights()
+        base_terms = self._weights if reference is None else self._weights * reference
+        base = self._overall if reference is None else self._support(base_terms, "The reference state")
+        base.require()
+        base_shares = self._by_family(base_terms) / base.total
+        base_squares = base_shares @ base_shares
+        populations, errors = np.bincount(labels, self._weights, count + 1)[:count], np.full(count, np.nan)
+        for label, rows in _groups(labels, count, FEWEST_DRAWS):
+            p, terms = populations[label], self._weights[rows]
+            if reference is None and p > 0.5:
+                # Otherwise the whole ensemble stands in for the rest, which would take a pass over it to judge.
+                with suppress(UnreliableEstimateError):
+                    errors[label] = self._population(labels == label, "")[1] / p
+                continue
+            families, sums = rows, terms
+            if self._families is not None:
+                families, members = np.unique(self._families[rows], return_inverse=True)
+                sums = np.bincount(members, terms)
+            state = self._judge(terms, sums, "A state", _STATE)
+            if state.problem is None:
+                # Σ (sums / p − base_shares)², without visiting the families that the state has no draw of.
+                variance = max(base_squares + (sums / p) @ (sums / p - 2 * base_shares[families]), 0.0)
+                slope = (1 - p) / p if reference is None else 1 / p
+                errors[label] = _widened(variance, [state.acting_by(slope), base.acting_by(1 / base.total)])
+        return populations, errors
+
+    def deviations(self, values: np.ndarray) -> np.ndarray | None:
+        """(n,) f − ⟨f⟩, or None if f so seldom varies that the error of its average is a bound and not a variance."""
+        if values.dtype == bool and self._is_negligible(self._support(self._weights * ~values, "The rest")):
+            return None
+        values = self._carried(values)
+        return values - self._weights @ values if values.min() < values.max() else None
+
+    def covariance(self, deviations: list[np.ndarray]) -> np.ndarray:
+        """(K, K), between the averages that have these K deviations."""
+        sums = np.array([self._by_family(self._weights * each) for each in deviations])
+        return sums @ sums.T
+
+    def error_of(self, deviations: np.ndarray, subject: str) -> float:
+        """The error of an estimate that has these (n,) deviations."""
+        return self._error(self._weights * deviations, self._sides(deviations, subject))
+
+    def require_sound_weights(self) -> None:
+        if self.problem is not None:
+            raise UnreliableEstimateError(self.problem)
+
+    def finite_values(self, values: np.ndarray, name: str) -> np.ndarray:
+        """float64 values that are finite even at weightless draws, or a refusal."""
+        values = self._carried(values)
+        if not np.isfinite(values).all():
+            raise FalconError(f"There is NaN or infinity in {name} at draws whose weight is not zero.")
+        return values
 
     def _population(self, mask: np.ndarray, name: str) -> tuple[float, float]:
         inside = self._support(self._weights * mask, f"The state where {name} are true")
@@ -185,11 +244,14 @@ class Estimator:
         inside.require()
         p = inside.total / (inside.total + outside.total)
         terms = self._weights * (mask - p)
-        if outside.problem is not None and abs(outside.total) * self.ess < FEWEST_DRAWS:
+        if self._is_negligible(outside):
             # "Nearly always" is an answer even though the few exceptions cannot be measured.
             return p, math.sqrt(self._variance(terms)) + self._unvisited_error
         outside.require()
         return p, self._error(terms, [inside.acting_by(1 - p), outside.acting_by(p)])
+
+    def _is_negligible(self, state: _Support) -> bool:
+        return state.problem is not None and abs(state.total) * self.ess < FEWEST_DRAWS
 
     @property
     def _unvisited_error(self) -> float:
@@ -200,10 +262,6 @@ class Estimator:
     def _overall(self) -> _Support:
         return self._support(self._weights, "The ensemble", _WHOLE)
 
-    def _require_sound_weights(self) -> None:
-        if self.problem is not None:
-            raise UnreliableEstimateError(self.problem)
-
     def _sides(self, deviations: np.ndarray, subject: str) -> list[_Support]:
         sides = []
         for direction, name in ((1, "upper"), (-1, "lower")):
@@ -213,7 +271,10 @@ class Estimator:
         return sides
 
     def _support(self, terms: np.ndarray, subject: str, standard: _Standard = _STATE) -> _Support:
-        sums = self._by_family(terms)
+        return self._judge(terms, self._by_family(terms), subject, standard)
+
+    def _judge(self, terms: np.ndarray, sums: np.ndarray, subject: str, standard: _Standard) -> _Support:
+        """`sums` are the terms added up by family. Zeros may be left out of both."""
         total, families, tail = float(sums.sum()), effective_count(sums), fit_tail(sums, standard.depth)
         draws = families if self._families is None else effective_count(terms)
         # Where there are few families each is a whole population, and a quarter of them will do.
@@ -235,11 +296,7 @@ class Estimator:
         return _Support(total, families, tail.unseen, f"{subject} {flaw}. {_REMEDY}")
 
     def _error(self, terms: np.ndarray, sides: list[_Support]) -> float:
-        """The standard error of Σ terms, widened so that ± 1.96 errors is a 95% interval."""
-        degrees = min(side.families for side in sides) - 1
-        # Bessel's correction, and the first term of Student's quantile over the normal one.
-        widening = math.sqrt(1 + 1 / degrees) * (1 + (_Z95**2 + 1) / (4 * degrees))
-        return math.hypot(widening * math.sqrt(self._variance(terms)), *(side.unseen for side in sides))
+        return _widened(self._variance(terms), sides)
 
     def _variance(self, terms: np.ndarray) -> float:
         sums = self._by_family(terms)
@@ -300,3 +357,21 @@ class ResampledEstimator(Estimator):
         if self._free_energy is None:
             raise UnreliableEstimateError(self.problem)
         return self._free_energy
+
+
+def _widened(variance: float, sides: list[_Support]) -> float:
+    """The standard error, widened so that ± 1.96 errors is a 95% interval."""
+    degrees = min(side.families for side in sides) - 1
+    # Bessel's correction, and the first term of Student's quantile over the normal one.
+    widening = math.sqrt(1 + 1 / degrees) * (1 + (_Z95**2 + 1) / (4 * degrees))
+    return math.hypot(widening * math.sqrt(variance), *(side.unseen for side in sides))
+
+
+def _groups(labels: np.ndarray, count: int, fewest: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Each label below `count` that at least `fewest` rows have, with those rows."""
+    sizes = np.bincount(labels, minlength=count)[:count]
+    ends = np.cumsum(sizes)
+    # NumPy sorts short integers by radix, in linear time.
+    order = np.argsort(labels.astype(np.min_scalar_type(count)), kind="stable")
+    for label in np.flatnonzero(sizes >= fewest).tolist():
+        yield label, order[ends[label] - sizes[label] : ends[label]]

@@ -1,0 +1,1 @@
+"""What an ensemble says about its molecule: surfaces, conformer states and derived quantities."""

@@ -1,0 +1,166 @@
+"""One variable of a surface: its units, period and bins, with defaults that follow the weighted draws."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from openmm import unit
+
+from openmmfalcon import arguments
+from openmmfalcon.analysis.selection import weighted_sample
+from openmmfalcon.errors import FalconError
+from openmmfalcon.estimate import split_units
+
+if TYPE_CHECKING:
+    from openmmfalcon.ensemble import Ensemble
+
+MOST_BINS = 4_000_000
+_MOST_DEFAULT_BINS = {1: 120, 2: 72}
+# These divide a turn into whole degrees, with an edge at zero.
+_PERIODIC_COUNTS = (6, 8, 12, 18, 24, 36, 40, 60, 72, 90, 120)
+# Effective draws beyond each end of a default range: too few to support a bin.
+_LEFT_OUT = 5
+_RANGE_SAMPLE = 200_000
+# Lets 3.1416 pass for π.
+_SLACK = 1.001
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """Bins along a variable, in its own `units`, which are None for bare numbers."""
+
+    edges: np.ndarray
+    units: unit.Unit | None
+    period: float | None
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    @property
+    def centres(self) -> np.ndarray:
+        return (self.edges[:-1] + self.edges[1:]) / 2
+
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        """Each value's bin, or −1 outside. The last edge belongs to the last bin."""
+        if self.period is not None:
+            values = self.edges[0] + (values - self.edges[0]) % self.period
+        bins = np.searchsorted(self.edges[:-1], values, side="right") - 1
+        return np.where(values <= self.edges[-1], bins, -1)
+
+
+def bin_variable(
+    ensemble: "Ensemble", variable: Any, name: str, bins: Any, limits: Any, periodic: Any, dimensions: int
+) -> tuple[Axis, np.ndarray]:
+    """The axis for a variable, and each draw's bin on it, or −1."""
+    array, units = split_units(variable)
+    if array.dtype.kind not in "biuf" or array.shape not in ((len(ensemble),), (len(ensemble), 1)):
+        raise FalconError(
+            f"{name} must be one real number for each draw, shape ({len(ensemble)},), "
+            f"but it has type {array.dtype} and shape {array.shape}."
+        )
+    values = ensemble._estimator.finite_values(array.ravel(), name)
+    period = _period(periodic, values, units, name)
+    if bins is not None and split_units(bins)[0].ndim:
+        if limits is not None:
+            raise FalconError(f"The edges of {name} fix its range. Give edges or a range, not both.")
+        edges = _ascending(bins, units, f"The edges of {name}")
+    else:
+        edges = _even_edges(ensemble, values, array.dtype.kind != "f", bins, limits, period, units, name, dimensions)
+    if period is not None and edges[-1] - edges[0] > _SLACK * period:
+        raise FalconError(f"The bins of {name} span {edges[-1] - edges[0]:g}, more than its period of {period:g}.")
+    axis = Axis(edges, units, period)
+    return axis, axis.locate(values)
+
+
+def _even_edges(
+    ensemble: "Ensemble",
+    values: np.ndarray,
+    is_whole: bool,
+    bins: Any,
+    limits: Any,
+    period: float | None,
+    units: unit.Unit | None,
+    name: str,
+    dimensions: int,
+) -> np.ndarray:
+    if limits is not None:
+        ends = _ascending(limits, units, f"The range of {name}")
+        if len(ends) != 2:
+            raise FalconError(f"The range of {name} must be (low, high), not {limits!r}.")
+        low, high = ends
+    elif period is not None:
+        low = 0.0 if values.min() >= 0 and values.max() > _SLACK * period / 2 else -period / 2
+        high = low + period
+    else:
+        low, high = _occupied_range(ensemble, values)
+    if bins is not None:
+        count = arguments.whole_number(bins, f"The number of bins of {name}")
+        if count > MOST_BINS:
+            raise FalconError(f"{count:,} bins are more than the limit of {MOST_BINS:,}. Use fewer.")
+    elif is_whole and period is None:
+        # Bins that held unequal numbers of whole values would show ripples that are not there.
+        width = math.ceil((high - low + 1) / _MOST_DEFAULT_BINS[dimensions])
+        return np.arange(math.ceil(low) - 0.5, math.floor(high) + 0.5 + width, width)
+    else:
+        # The width that balances noise against blurring falls with this power of the number of draws.
+        count = min(max(round(2.5 * ensemble.ess ** (1 / (2 + dimensions))), 6), _MOST_DEFAULT_BINS[dimensions])
+        count = count if period is None else max(nice for nice in _PERIODIC_COUNTS if nice <= count)
+    if low == high:
+        raise FalconError(f"{name} is {low:g} in all but a few draws, so it has no range to divide into bins.")
+    return np.linspace(low, high, count + 1)
+
+
+def _occupied_range(ensemble: "Ensemble", values: np.ndarray) -> tuple[float, float]:
+    """Quantiles by weight. The extremes will not do: a clash has next to no weight, and any energy at all."""
+    rows, weights = weighted_sample(ensemble, _RANGE_SAMPLE)
+    order = np.argsort(values[rows])
+    share = min(_LEFT_OUT / min(ensemble.ess, _RANGE_SAMPLE), 0.01)
+    low, high = values[rows[order[np.searchsorted(np.cumsum(weights[order]), [share, 1 - share])]]]
+    return float(low), float(high)
+
+
+def _period(periodic: Any, values: np.ndarray, units: unit.Unit | None, name: str) -> float | None:
+    if periodic is None or (isinstance(periodic, bool | np.bool_) and not periodic):
+        return None
+    if not isinstance(periodic, bool | np.bool_):
+        period = _in_units(periodic, units, f"The period of {name}")
+        if period.ndim or not 0 < period < math.inf:
+            raise FalconError(f"periodic must be True, False or a positive period, not {periodic!r}.")
+        return float(period)
+    if units is not None and not units.is_compatible(unit.radian):
+        raise FalconError(f"{name} is in {units}, not an angle. Give its period: periodic=<Quantity>.")
+    if units is None and abs(values).max() > _SLACK * math.tau:
+        raise FalconError(
+            f"{name} reaches {abs(values).max():.3g}, but bare angles are in radians. For degrees pass periodic=360, "
+            f"and for unwrapped radians periodic=2 * math.pi."
+        )
+    return float(_in_units(360 * unit.degree, units, name))
+
+
+def _ascending(given: Any, units: unit.Unit | None, name: str) -> np.ndarray:
+    numbers = _in_units(given, units, name)
+    if numbers.ndim != 1 or len(numbers) < 2 or not np.isfinite(numbers).all() or (np.diff(numbers) <= 0).any():
+        raise FalconError(f"{name} must be finite numbers in ascending order, not {given!r}.")
+    return numbers
+
+
+def _in_units(given: Any, units: unit.Unit | None, name: str) -> np.ndarray:
+    """`given` as numbers in a variable's units. A bare variable is in OpenMM's."""
+    numbers, own = split_units(given)
+    if numbers.dtype.kind not in "iuf":
+        raise FalconError(f"{name} must be numbers or a Quantity, not {given!r}.")
+    numbers = numbers.astype(np.float64)
+    if own is None:
+        if units is not None and not math.isclose((1.0 * units).value_in_unit_system(unit.md_unit_system), 1):
+            raise FalconError(f"{name} could be in {units} or in OpenMM's units. Give it as a Quantity.")
+        return numbers
+    if units is None:
+        return numbers * (1.0 * own).value_in_unit_system(unit.md_unit_system)
+    if not own.is_compatible(units):
+        raise FalconError(f"{name} is in {own}, but the variable is in {units}.")
+    return numbers * own.conversion_factor_to(units)
+
+
+def with_units(value: Any, units: unit.Unit | None) -> Any:
+    return value if units is None else unit.Quantity(value, units)
