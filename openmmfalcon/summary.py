@@ -1,28 +1,19 @@
 """A sampler described in words."""
 
-from openmmfalcon.molecule.coordinates import Kind
-from openmmfalcon.training.model import Model
+from openmmfalcon.training.model import BaseModel
 from openmmfalcon.training.record import TrainingRecord
 
 
-def summarise(model: Model, temperature: float, scorer: str) -> str:
+def summarise(model: BaseModel, temperature: float, scorer: str) -> str:
     """One labelled line for each fact."""
-    molecule, zmatrix = model.molecule, model.design.zmatrix
-    sampled = []
-    for row in (zmatrix.rows[each.row] for each in zmatrix.soft):
-        if row.kind is Kind.OFFSET:
-            sampled.append(f"inversion at {molecule.label(row.parent)}")
-        elif row.kind is Kind.CLOSURE:
-            sampled.append(f"ring pucker at {molecule.label(row.atom)}")
-        else:
-            sampled.append(f"torsion about {molecule.label(row.tail)}-{molecule.label(row.parent)}")
+    molecule = model.molecule
     sections = {
         "molecule": [f"{molecule.n_particles} particles, {len(molecule.constraints)} constraints"],
         "temperature": [f"{temperature:g} K"],
         "held": molecule.held.describe(molecule.label) or ["nothing"],
-        "sampled": [*sampled, f"{len(zmatrix.stiff)} stiff coordinates: bonds, angles and narrow dihedrals"],
+        "sampled": model.sampled(),
         "energies": [scorer],
-        "device": ["cpu"],
+        "device": [str(model.proposal.times.device)],
         "model": [_state(model.record)],
         "notes": list(molecule.notes),
     }

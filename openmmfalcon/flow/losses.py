@@ -9,6 +9,7 @@ data c must be 0.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -87,11 +88,13 @@ def falcon_loss(
     cycle_weight: float = 10.0,
     jump_weight: float = 1.0,
     jump_share: float = 0.5,
+    retime: Callable[[Tensor], Tensor] = lambda times: times,
 ) -> Tensor:
     """flow matching + `jump_weight` · `objective` + `cycle_weight` · cycle, per coordinate and up to a constant.
 
     Each term is a mean over the batch `data` (B, d), but the two costly ones use only its first `jump_share`.
-    `weights` and `control` have shape (B,), and default to 1 and 0.
+    `weights` and `control` have shape (B,), and default to 1 and 0. `retime` is a rising map of [0, 1] onto itself,
+    which moves the training times to where they are needed.
     """
     if objective not in OBJECTIVES:
         raise FalconError(f"There is no objective {objective!r}. Choose one of: {', '.join(OBJECTIVES)}.")
@@ -99,13 +102,13 @@ def falcon_loss(
     weights = data.new_ones(n) if weights is None else weights
     control = data.new_zeros(n) if control is None else control
 
-    s = torch.rand(n, generator=generator, dtype=data.dtype, device=data.device)
+    s = retime(torch.rand(n, generator=generator, dtype=data.dtype, device=data.device))
     x, v = sample_paths(space, data, s, generator)
     matching = flow_matching_loss(network, *_both_paths(x, v, s, weights, control))
 
     jumps = math.ceil(jump_share * n)
     weights, control = weights[:jumps], control[:jumps]
-    s, t = sample_time_pairs(jumps, generator)
+    s, t = map(retime, sample_time_pairs(jumps, generator))
     x, v = sample_paths(space, data[:jumps], s, generator)
     u = network(x[0], s, t)
     if objective == "additive":

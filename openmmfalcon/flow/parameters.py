@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 
-def uniform_parameter(shape: tuple[int, ...], fan_in: int, generator: torch.Generator) -> nn.Parameter:
+def uniform_parameter(shape: tuple[int, ...], fan_in: float, generator: torch.Generator) -> nn.Parameter:
     """A float32 parameter, uniform on ±1/√fan_in as in `nn.Linear`."""
     bound = max(fan_in, 1) ** -0.5
     return nn.Parameter(torch.empty(shape, dtype=torch.float32).uniform_(-bound, bound, generator=generator))

@@ -52,13 +52,20 @@ def train_flow_map(
         workers.run(partial(fit, generator=torch_generator(fitting), on_progress=on_progress))
 
 
-def choose_steps(target: Target, record: TrainingRecord, draws: int, seed: np.random.SeedSequence) -> None:
+def choose_steps(
+    target: Target,
+    record: TrainingRecord,
+    draws: int,
+    seed: np.random.SeedSequence,
+    counts: tuple[int, ...] = _STEP_COUNTS,
+    grid: str = "uniform",
+) -> None:
     """Record the step count with the most effective draws for the time, among those that all but never fold."""
-    best = 0.0
-    for steps in _STEP_COUNTS:
+    best, device = -1.0, target.proposal.times.device
+    for steps in counts:
         # The same noise for every count, so that their differences stand out.
-        pilot = draw(target, draws, time_grid(steps), seed)
-        if negative_share(pilot.log_weights, pilot.signs) > MAX_NEGATIVE_SHARE / 10 and steps < _STEP_COUNTS[-1]:
+        pilot = draw(target, draws, time_grid(steps, grid).to(device), seed)
+        if negative_share(pilot.log_weights, pilot.signs) > MAX_NEGATIVE_SHARE / 10 and steps < counts[-1]:
             continue
         ess = ess_fraction(pilot.log_weights, pilot.signs)
         if ess / (1 + _COST_OF_A_STEP * steps) <= best:
@@ -68,5 +75,6 @@ def choose_steps(target: Target, record: TrainingRecord, draws: int, seed: np.ra
             break
     flow = target.proposal.flow
     with torch.no_grad():
-        misses = flow.round_trip_error(flow.space.sample(_BATCH, torch_generator(seed)), time_grid(record.steps))
+        noise = flow.space.sample(min(_BATCH, draws), torch_generator(seed)).to(device)
+        misses = flow.round_trip_error(noise, time_grid(record.steps, grid).to(device))
     record.round_trip_error = float(misses.square().mean().sqrt())

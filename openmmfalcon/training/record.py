@@ -10,12 +10,12 @@ class TrainingRecord:
     """How far training has come, and how good the model was found to be. None means not measured.
 
     Attributes:
-        rounds, seconds: Spent on this target so far, over all calls.
+        rounds, seconds: Spent on this target so far, over all calls. A Cartesian model's round is one batch.
         annealed: How far the target has been cooled, from 0 to 1.
         finished: False while default training would still go on.
         steps: Jumps of the flow map for each draw.
         ess: The ESS fraction of a pilot draw.
-        round_trip_error: The root mean square miss of the flow map and its reverse, in radians.
+        round_trip_error: The root mean square miss of the flow map and its reverse, in units of its noise.
         heavy_shares: The coverage check's result, as in `ModelDiagnostics`.
     """
 

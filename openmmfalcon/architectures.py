@@ -1,0 +1,126 @@
+"""The choice of architecture, and the models that it leads to."""
+
+import math
+from dataclasses import asdict, dataclass, fields, replace
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from openmmfalcon import arguments
+from openmmfalcon.errors import FalconError
+from openmmfalcon.flow.losses import OBJECTIVES
+from openmmfalcon.io.model_file import StoredModel
+from openmmfalcon.model.cartesian import CartesianDesign
+from openmmfalcon.molecule.molecule import Molecule
+from openmmfalcon.training.cartesian_fit import Recipe
+from openmmfalcon.training.cartesian_model import CartesianModel
+from openmmfalcon.training.model import BaseModel, Model
+
+# So few atoms do not need the paper's network, and a small one trains on a CPU.
+_MOST_ATOMS_FOR_SMALL = 5
+_SMALL = {"width": 32, "blocks": 3, "heads": 2, "conditioning": 32, "learning_rate": 5e-3, "iterations": 6000}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cartesian:
+    """`architecture="cartesian"` with other sizes or another training recipe. None leaves a setting at its default.
+
+    Attributes:
+        width, blocks, heads, conditioning: The DiT's sizes; the paper's are 192, 6, 6 and 64.
+        objective: "meanflow" for FALCON, or "additive" for FALCON-A.
+        cycle_weight: The weight of the loss that keeps the jumps invertible; the paper's is 10.
+        learning_rate: AdamW's peak rate; the paper's is 5e-4.
+        batch_size, iterations: The length of a training that has no time limit.
+    """
+
+    width: int | None = None
+    blocks: int | None = None
+    heads: int | None = None
+    conditioning: int | None = None
+    objective: Literal["meanflow", "additive"] | None = None
+    cycle_weight: float | None = None
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    iterations: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in _given(self).items():
+            if name == "objective":
+                arguments.check_choice(value, name, OBJECTIVES)
+            elif name in ("cycle_weight", "learning_rate"):
+                object.__setattr__(self, name, _real_number(value, name, may_be_zero=name == "cycle_weight"))
+            else:
+                object.__setattr__(self, name, arguments.whole_number(value, name))
+
+
+Architecture = Literal["internal", "cartesian"] | Cartesian
+
+
+def check_architecture(architecture: Any) -> None:
+    if architecture not in ("internal", "cartesian") and not isinstance(architecture, Cartesian):
+        raise FalconError(f"architecture must be 'internal', 'cartesian' or a Cartesian(...), not {architecture!r}.")
+
+
+class ModelMaker:
+    """Makes and restores one molecule's models, on the CPU. `target` is as in `BaseModel`."""
+
+    def __init__(self, architecture: Architecture, molecule: Molecule, sites: nn.Module, target: str | None) -> None:
+        self._is_cartesian = architecture != "internal"
+        self._given = _given(architecture) if isinstance(architecture, Cartesian) else {}
+        self._settings = (_SMALL if len(molecule.atoms) <= _MOST_ATOMS_FOR_SMALL else {}) | self._given
+        self._molecule, self._sites, self._target = molecule, sites, target
+
+    @property
+    def key(self) -> Any:
+        """What tells its models from others in the cache."""
+        return ["cartesian", self._settings] if self._is_cartesian else "internal"
+
+    def untrained(self, generator: torch.Generator) -> BaseModel:
+        if not self._is_cartesian:
+            return Model.untrained(self._molecule, self._sites, self._target, generator)
+        design = CartesianDesign.of(self._molecule, **_among(self._settings, CartesianDesign))
+        if design.width % design.heads:
+            raise FalconError(
+                f"A width of {design.width} cannot be shared by {design.heads} heads. Set `heads` to a divisor of it."
+            )
+        recipe = Recipe(**_among(self._settings, Recipe))
+        return CartesianModel.untrained(design, recipe, self._molecule, self._sites, self._target, generator)
+
+    def restored(self, stored: StoredModel) -> BaseModel:
+        """A file decides the architecture and the sizes. Settings of the recipe apply to further training."""
+        found = stored.metadata.get("architecture", "internal")
+        if found == "internal" and not self._is_cartesian:
+            return Model.restored(stored, self._molecule, self._sites, self._target)
+        if found != "cartesian":
+            raise FalconError(
+                f"The model has the architecture {found!r}, which is not the one asked for. Leave out `architecture` "
+                "to use it, or `model` to train a new one."
+            )
+        model = CartesianModel.restored(stored, self._molecule, self._sites, self._target)
+        for name, size in _among(self._given, CartesianDesign).items():
+            if size != getattr(model.design, name):
+                raise FalconError(
+                    f"The model has {name}={getattr(model.design, name)}, not {size}. Leave out `{name}` to use it, or "
+                    "`model` to train a new one."
+                )
+        model.recipe = replace(model.recipe, **_among(self._given, Recipe))
+        return model
+
+
+def _given(options: Cartesian) -> dict[str, Any]:
+    return {name: value for name, value in asdict(options).items() if value is not None}
+
+
+def _among(settings: dict[str, Any], kind: type) -> dict[str, Any]:
+    return {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
+
+
+def _real_number(value: Any, name: str, may_be_zero: bool) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+    if not is_number or (value == 0 and not may_be_zero):
+        raise FalconError(
+            f"{name} must be a {'number, 0 or more' if may_be_zero else 'positive number'}, not {value!r}."
+        )
+    return float(value)
