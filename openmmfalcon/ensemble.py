@@ -1,7 +1,9 @@
 """Weighted conformations, and what can be estimated from them."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,20 +11,25 @@ import openmm
 from openmm import app, unit
 
 from openmmfalcon import arguments
+from openmmfalcon.analysis.conformer_table import ConformerTable
+from openmmfalcon.analysis.conformers import find_conformers
+from openmmfalcon.analysis.derived import derive
+from openmmfalcon.analysis.surface import Surface, free_energy_surface
+from openmmfalcon.contents import Contents, merged, resampled, take
+from openmmfalcon.ensemble_file import read_ensemble, write_ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.estimate import Estimate, in_kj_per_mol, split_units
-from openmmfalcon.inference.diagnostics import Diagnostics, ModelDiagnostics
-from openmmfalcon.inference.estimators import Estimator, ResampledEstimator
+from openmmfalcon.inference.diagnostics import Diagnostics
 from openmmfalcon.inference.weights import (
     MAX_NEGATIVE_SHARE,
     Draws,
-    concatenate,
-    effective_count,
     negative_share,
     scaled_weights,
     systematic_resample,
 )
-from openmmfalcon.seeding import seed_simulation
+from openmmfalcon.io.container import file_path
+from openmmfalcon.io.frames import write_frames
+from openmmfalcon.seeding import Seeds, make_seeds, seed_simulation
 
 if TYPE_CHECKING:
     import mdtraj
@@ -35,26 +42,20 @@ class Ensemble:
     An estimate that the draws cannot support raises `UnreliableEstimateError`.
     """
 
-    def __init__(
-        self,
-        draws: Draws,
-        *,
-        temperature: float,
-        topology: app.Topology,
-        rng: np.random.Generator,
-        origin: str,
-        streams: frozenset[str],
-        model: ModelDiagnostics,
-    ) -> None:
-        """Take over `draws` without copying. `origin` names the target and `streams` the random streams used."""
-        self._draws = draws
-        self._temperature = temperature
-        self._topology = topology
-        self._rng = rng
-        self._origin = origin
-        self._streams = streams
-        self._model = model
-        self._estimator = Estimator(draws, model.unseen_share(len(draws)))
+    def __init__(self, draws: Draws, *, rng: np.random.Generator, **context: Any) -> None:
+        """Take over `draws` without copying. `context` is the other fields of `Contents`."""
+        self._contents = contents = Contents(draws, **context)
+        self._draws, self._temperature, self._rng = draws, contents.temperature, rng
+        self._estimator = contents.estimator()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, seed: int | None = None) -> "Ensemble":
+        """Read a file from `save`, which runs no code.
+
+        `seed` makes later picks repeatable. Without one, jobs that load the same file start from different draws.
+        """
+        rng = np.random.default_rng(None if seed is None else arguments.whole_number(seed, "seed", least=0))
+        return cls(**vars(read_ensemble(path)), rng=rng)
 
     @classmethod
     def merge(cls, ensembles: Iterable["Ensemble"]) -> "Ensemble":
@@ -62,29 +63,7 @@ class Ensemble:
         parts = list(ensembles) if isinstance(ensembles, Iterable) else []
         if not parts or not all(isinstance(part, Ensemble) for part in parts):
             raise FalconError("merge needs a list of one or more Ensembles: Ensemble.merge([a, b]).")
-        if len({(part._origin, part._temperature) for part in parts}) > 1:
-            raise FalconError(
-                "These ensembles differ in System, global parameters, temperature or held configuration, so their "
-                "weights do not compare. Merge only ensembles of one target."
-            )
-        if any(isinstance(part._estimator, ResampledEstimator) for part in parts):
-            raise FalconError("A resampled ensemble holds copies and cannot be merged. Merge first, then resample.")
-        streams = frozenset().union(*(part._streams for part in parts))
-        if len(streams) < sum(len(part._streams) for part in parts) or len(set(parts)) < len(parts):
-            raise FalconError(
-                "These ensembles share draws, which would count twice and shrink the error bars falsely. "
-                "Merge the results of separate sample() calls on one sampler, or of samplers with different seeds."
-            )
-        arguments.check_fits_in_memory(sum(map(len, parts)), parts[0]._draws.positions.shape[1])
-        models = [part._model for part in parts]
-        shares = [model.heavy_shares for model in models if model.heavy_shares]
-        worst = ModelDiagnostics(
-            steps=min(model.steps for model in models),
-            refined=any(model.refined for model in models),
-            round_trip_error=_largest(model.round_trip_error for model in models),
-            heavy_shares=np.max(shares, 0).tolist() if shares else None,
-        )
-        return parts[0]._derive(concatenate([part._draws for part in parts]), streams, worst)
+        return parts[0]._offspring(merged([part._contents for part in parts]))
 
     def __len__(self) -> int:
         return len(self._draws)
@@ -111,7 +90,13 @@ class Ensemble:
 
     @property
     def topology(self) -> app.Topology:
-        return self._topology
+        return self._contents.topology
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The packages' versions, the System's fingerprint and parameters, what is held, and the random streams."""
+        known = self._contents.provenance
+        return (known.describe(self.topology) if known else {}) | {"streams": sorted(self._contents.streams)}
 
     @property
     def weights(self) -> np.ndarray:
@@ -135,7 +120,7 @@ class Ensemble:
     @cached_property
     def diagnostics(self) -> Diagnostics:
         """The health of the weights and of the model. Print it for a summary."""
-        sizes = scaled_weights(self._draws.log_weights)
+        sizes, model = scaled_weights(self._draws.log_weights), self._contents.model
         return Diagnostics(
             draws=len(self),
             ess=self.ess,
@@ -144,10 +129,11 @@ class Ensemble:
             negative_share=self._negative_share,
             zero_share=float(np.isneginf(self._draws.log_weights).mean()),
             problem=self._estimator.problem,
-            steps=self._model.steps,
-            refined=self._model.refined,
-            round_trip_error=self._model.round_trip_error,
-            coverage=self._model.coverage,
+            steps=model.steps,
+            refined=model.refined,
+            round_trip_error=model.round_trip_error,
+            coverage=model.coverage,
+            reweighted=model.reweighted,
         )
 
     def average(self, values: Any) -> Estimate:
@@ -183,57 +169,90 @@ class Ensemble:
         """
         return in_kj_per_mol(*self._estimator.free_energy(), self._temperature)
 
+    def derive(self, function: Callable[..., Any], *values: Any) -> Estimate:
+        """`function` of the averages of `values`, with an error that keeps their correlation.
+
+        Each of `values` is as for `average`. An NOE distance is `derive(lambda mean: mean ** (-1 / 6), r**-6)`.
+        """
+        return derive(self, function, *values)
+
+    def free_energy_surface(
+        self, x: Any, y: Any = None, *, bins: Any = None, range: Any = None, periodic: Any = False
+    ) -> Surface:
+        """The free energy along one or two variables of shape (n,), with an error in each bin.
+
+        `bins` is a count or the edges, `range` is (low, high), and `periodic` wraps a variable into its range, by
+        default a full turn. With two variables each may be a pair. Bins that the draws cannot support are NaN.
+        """
+        return free_energy_surface(self, x, y, bins=bins, range=range, periodic=periodic)
+
+    def conformers(
+        self, *, torsions: Any = None, barrier: Any = None, merge_mirror_images: bool = True
+    ) -> ConformerTable:
+        """The conformer states, most populated first, with symmetry-equivalent ones merged. Print it for a table.
+
+        A state is a choice of well for each torsion, ring pucker and inverting centre, or only for those of `torsions`.
+        Wells are distinct if a free energy of `barrier`, by default kT, separates them.
+        """
+        return find_conformers(self, torsions=torsions, barrier=barrier, merge_mirror_images=merge_mirror_images)
+
     def resample(self, n: int) -> "Ensemble":
         """`n` equally weighted conformations in random order, for tools that know no weights. Some may be copies."""
         n = arguments.whole_number(n, "The number of conformations")
         arguments.check_fits_in_memory(n, self._draws.positions.shape[1])
-        rows = self._rng.permutation(self._pick(n))
-        parent = self._draws
-        draws = Draws(
-            parent.positions[rows],
-            parent.energies[rows],
-            np.full(n, self._estimator.log_z),
-            np.ones(n, dtype=np.int8),
-            rows if parent.families is None else parent.families[rows],
-        )
-        resampled = self._derive(draws, self._streams, self._model)
-        resampled._estimator = ResampledEstimator(draws, self._estimator, effective_count(np.bincount(rows)))
-        return resampled
+        return self._offspring(resampled(self._contents, self._estimator, self._pick(n)))
 
     def seed(self, simulation: app.Simulation | openmm.Context) -> None:
         """Put a conformation, drawn by weight afresh at each call, and thermal velocities into `simulation`."""
         seed_simulation(simulation, self._draws.positions[self._pick(1)[0]], self._temperature, self._rng)
+
+    def seeds(self, simulation: app.Simulation | openmm.Context, n: int) -> Seeds:
+        """`n` equally weighted States for `setState`, each as `seed` would make it. `simulation` is left as it was."""
+        rows = self._pick(arguments.whole_number(n, "The number of seeds"))
+        return make_seeds(simulation, self._draws.positions, rows, self._temperature, self._rng)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole ensemble, for `Ensemble.load`. A failure leaves any earlier file intact."""
+        write_ensemble(path, self._contents)
+
+    def write_trajectory(self, path: str | os.PathLike[str], *, resample: int | None = None) -> list[Path]:
+        """Write a DCD, XTC or PDB file, and return the paths written. A failure leaves any earlier files intact.
+
+        By default it holds every draw, and `<path>.weights.csv` their weights. With `resample`, it holds that many
+        equally weighted conformations.
+        """
+        file = file_path(path, "trajectory")
+        if resample is not None:
+            return self.resample(resample).write_trajectory(file)
+        return write_frames(file, self._draws, self.weights, self.topology, weighted=self._contents.parent is None)
 
     def to_mdtraj(self) -> "mdtraj.Trajectory":
         """A copy of every conformation, zero weights included, so that frame i has weight `weights[i]`."""
         import mdtraj
 
         # mdtraj superposes and centres in place.
-        return mdtraj.Trajectory(self._draws.positions.copy(), mdtraj.Topology.from_openmm(self._topology))
+        return mdtraj.Trajectory(self._draws.positions.copy(), mdtraj.Topology.from_openmm(self.topology))
 
     @cached_property
     def _negative_share(self) -> float:
         return negative_share(self._draws.log_weights, self._draws.signs)
 
     def _pick(self, n: int) -> np.ndarray:
+        """`n` rows by weight, in random order."""
         if self._negative_share > MAX_NEGATIVE_SHARE:
             raise UnreliableEstimateError(
                 f"Negative weights are {self._negative_share:.2g} of the total, above the limit of "
                 f"{MAX_NEGATIVE_SHARE:g}, so conformations picked by weight would be biased. Sample with more steps, "
                 "or train for longer. Averages and free energies keep the signs and are not affected."
             )
-        return systematic_resample(self._estimator.weights, n, self._rng)
+        return self._rng.permutation(systematic_resample(self._estimator.weights, n, self._rng))
 
-    def _derive(self, draws: Draws, streams: frozenset[str], model: ModelDiagnostics) -> "Ensemble":
-        return Ensemble(
-            draws,
-            temperature=self._temperature,
-            topology=self._topology,
-            rng=self._rng.spawn(1)[0],
-            origin=self._origin,
-            streams=streams,
-            model=model,
-        )
+    def _offspring(self, contents: Contents) -> "Ensemble":
+        return Ensemble(**vars(contents), rng=self._rng.spawn(1)[0])
+
+    def _subset(self, rows: np.ndarray) -> "Ensemble":
+        """These rows, which must be whole families, for estimates only."""
+        return Ensemble(**vars(self._contents) | {"draws": take(self._draws, rows), "source": None}, rng=self._rng)
 
     def _mask(self, state: Any, name: str) -> np.ndarray:
         mask = np.asarray(state)
@@ -248,7 +267,3 @@ class Ensemble:
 def _read_only(array: np.ndarray) -> np.ndarray:
     # Unlike a view's flag, a read-only buffer cannot be made writable again.
     return np.asarray(array.data.toreadonly())
-
-
-def _largest(values: Iterable[float | None]) -> float | None:
-    return max((value for value in values if value is not None), default=None)

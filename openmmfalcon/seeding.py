@@ -1,6 +1,7 @@
-"""Start molecular dynamics from one conformation."""
+"""Start molecular dynamics from drawn conformations."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import openmm
@@ -10,28 +11,84 @@ from openmmfalcon.errors import FalconError
 from openmmfalcon.training.progress import notify
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Seeds:
+    """Equally weighted starts for MD, in random order. A heavy draw comes more than once, with other velocities.
+
+    Attributes:
+        states: n States with positions and velocities, for `Context.setState`.
+        rows: (n,) the draw that each State starts from.
+    """
+
+    states: list[openmm.State]
+    rows: np.ndarray
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """(n,) how many of the States, itself included, start from the same draw as each one."""
+        _, members, counts = np.unique(self.rows, return_inverse=True, return_counts=True)
+        return counts[members]
+
+    @property
+    def distinct(self) -> int:
+        """The number of different draws."""
+        return len(np.unique(self.rows))
+
+    def __repr__(self) -> str:
+        return f"<{len(self.states):,} seeds from {self.distinct:,} distinct draws>"
+
+
 def seed_simulation(
     simulation: app.Simulation | openmm.Context, positions: np.ndarray, temperature: float, rng: np.random.Generator
 ) -> None:
     """Set (N, 3) positions in nm, with constraints met and virtual sites placed, and velocities at `temperature` K."""
+    _start(_fitting_context(simulation, len(positions), temperature), positions, temperature, rng)
+
+
+def make_seeds(
+    simulation: app.Simulation | openmm.Context,
+    positions: np.ndarray,
+    rows: np.ndarray,
+    temperature: float,
+    rng: np.random.Generator,
+) -> Seeds:
+    """A State for each of these rows of (n, N, 3) positions."""
+    # Only the user's own integrator knows its constraints' tolerance, and whether its velocities lag by half a step.
+    context = _fitting_context(simulation, positions.shape[1], temperature)
+    before, states = context.getState(getPositions=True, getVelocities=True), []
+    try:
+        for row in rows:
+            _start(context, positions[row], temperature, rng)
+            states.append(context.getState(getPositions=True, getVelocities=True))
+    finally:
+        context.setState(before)
+    return Seeds(states, rows)
+
+
+def _fitting_context(simulation: app.Simulation | openmm.Context, particles: int, temperature: float) -> openmm.Context:
     context = getattr(simulation, "context", simulation)
     if not isinstance(context, openmm.Context):
-        raise FalconError(f"seed needs an OpenMM Simulation or Context, not {type(simulation).__name__}.")
-    particles = context.getSystem().getNumParticles()
-    if particles != len(positions):
+        raise FalconError(f"Seeding needs an OpenMM Simulation or Context, not {type(simulation).__name__}.")
+    if (found := context.getSystem().getNumParticles()) != particles:
         raise FalconError(
-            f"The simulation has {particles} particles, but the ensemble has {len(positions)}. Seed a simulation of "
-            "the System that was sampled. To start in explicit solvent, take ensemble.resample(1).positions[0], "
-            "solvate it with Modeller.addSolvent and equilibrate: the weights do not carry over to another System."
+            f"The simulation has {found} particles, but the ensemble has {particles}. Seed a simulation of the System "
+            "that was sampled. To start in explicit solvent, take ensemble.resample(1).positions[0], solvate it with "
+            "Modeller.addSolvent and equilibrate, as examples/explicit_water.py does: the weights do not carry over "
+            "to another System."
         )
     integrator = context.getIntegrator()
     if hasattr(integrator, "getTemperature"):
         thermostat = integrator.getTemperature().value_in_unit(unit.kelvin)
         if not math.isclose(thermostat, temperature, rel_tol=1e-3):
             notify(
-                f"The ensemble is at {temperature:g} K and the integrator at {thermostat:g} K, so equilibrate first."
+                f"The ensemble is at {temperature:g} K and the integrator at {thermostat:g} K, so equilibrate first, "
+                f"or seed from ensemble.reweight(temperature={thermostat:g})."
             )
+    return context
+
+
+def _start(context: openmm.Context, positions: np.ndarray, temperature: float, rng: np.random.Generator) -> None:
     context.setPositions(positions.astype(np.float64))
-    context.applyConstraints(integrator.getConstraintTolerance())
+    context.applyConstraints(context.getIntegrator().getConstraintTolerance())
     context.computeVirtualSites()
     context.setVelocitiesToTemperature(temperature, int(rng.integers(1, 2**31)))

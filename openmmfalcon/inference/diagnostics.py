@@ -72,17 +72,32 @@ class ModelDiagnostics:
         refined: whether SMC refined the draws.
         round_trip_error: how far the map and its reverse are from undoing each other.
         heavy_shares: the shares of independent walkers whose weights would exceed each of `HEAVY_WEIGHTS`.
+        reweighted: how the draws were carried over from another target, in words; None if they were not.
     """
 
     steps: int
     refined: bool
     round_trip_error: float | None = None
     heavy_shares: list[float] | None = None
+    reweighted: str | None = None
 
     @property
     def coverage(self) -> float | None:
         """The share of independent walkers that lie where the model proposes too rarely; 0 is best."""
         return None if self.heavy_shares is None else self.heavy_shares[-1]
+
+    @classmethod
+    def worst(cls, models: list["ModelDiagnostics"]) -> "ModelDiagnostics":
+        """For draws that are pooled from several models."""
+        shares = [model.heavy_shares for model in models if model.heavy_shares]
+        errors = [model.round_trip_error for model in models if model.round_trip_error is not None]
+        return cls(
+            steps=min(model.steps for model in models),
+            refined=any(model.refined for model in models),
+            round_trip_error=max(errors, default=None),
+            heavy_shares=np.max(shares, 0).tolist() if shares else None,
+            reweighted="; ".join(dict.fromkeys(model.reweighted for model in models if model.reweighted)) or None,
+        )
 
     def unseen_share(self, draws: int) -> float:
         """The share of the target that so many draws would visit less than three times, and so may miss outright."""
@@ -101,7 +116,7 @@ class Diagnostics:
         tail_index: the Pareto index of the largest weights; NaN if there are too few to fit.
         negative_share: the negative weights' share of Σ|w|.
         zero_share: the share of draws that have weight zero.
-        steps, refined, round_trip_error, coverage: as in `ModelDiagnostics`.
+        steps, refined, round_trip_error, coverage, reweighted: as in `ModelDiagnostics`.
         problem: why every estimate from this ensemble is refused, or None.
     """
 
@@ -116,6 +131,7 @@ class Diagnostics:
     round_trip_error: float | None
     coverage: float | None
     problem: str | None
+    reweighted: str | None = None
 
     @property
     def ess_fraction(self) -> float:
@@ -127,6 +143,7 @@ class Diagnostics:
             negative += f" (above {MAX_NEGATIVE_SHARE:g}: resample and seed are refused)"
         rows = {
             "draws": f"{self.draws:,} ({self.steps}-step map, {'refined by SMC' if self.refined else 'no SMC'})",
+            **({"reweighted": self.reweighted} if self.reweighted else {}),
             "true ESS": f"{self.ess:,.0f} ({self.ess_fraction:.3g} of the draws)",
             "largest weight": f"{self.largest_weight:.2g} ({self.largest_weight * self.draws:,.1f} times the mean)",
             "Pareto tail index": "too few draws" if math.isnan(self.tail_index) else f"{self.tail_index:.2f}",
