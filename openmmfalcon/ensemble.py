@@ -18,7 +18,7 @@ from openmmfalcon.analysis.surface import Surface, free_energy_surface
 from openmmfalcon.contents import Contents, merged, resampled, take
 from openmmfalcon.ensemble_file import read_ensemble, write_ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
-from openmmfalcon.estimate import Estimate, in_kj_per_mol, split_units
+from openmmfalcon.estimate import Estimate, in_kj_per_mol, split_units, with_units
 from openmmfalcon.inference.diagnostics import Diagnostics
 from openmmfalcon.inference.weights import (
     MAX_NEGATIVE_SHARE,
@@ -153,7 +153,7 @@ class Ensemble:
             name = f"values[:, {', '.join(map(str, index))}]" if index else "the values"
             value[index], error[index] = self._estimator.average(array[:, *index], name)
         results = (value, error) if value.ndim else (float(value), float(error))
-        return Estimate(*(result if units is None else unit.Quantity(result, units) for result in results))
+        return Estimate(*(with_units(result, units) for result in results))
 
     def free_energy_difference(self, a: Any, b: Any) -> Estimate:
         """F(b) − F(a) = −kT ln(p_b / p_a) in kJ/mol, for boolean masks of shape (n,)."""

@@ -49,6 +49,11 @@ def split_units(values: Any) -> tuple[np.ndarray, unit.Unit | None]:
     return np.asarray(values), None
 
 
+def with_units(value: Any, units: unit.Unit | None) -> Any:
+    """The inverse of `split_units`."""
+    return value if units is None else unit.Quantity(value, units)
+
+
 def _plus_minus(value: float, error: float) -> str:
     """Both numbers, to the error's second significant digit."""
     if not 0 < error < math.inf:

@@ -28,8 +28,8 @@ def write_frames(path: Path, draws: Draws, weights: np.ndarray, topology: app.To
     paths = [path, table] if weighted or table.exists() else [path]
     try:
         with replacing(*paths) as (frames_file, *table_files):
-            with plainly_named(frames_file, "frames") as link:
-                _WRITERS[path.suffix.lower()](link, draws, topology)
+            with _ascii_route(frames_file) as route:
+                _WRITERS[path.suffix.lower()](route, draws, topology)
             for file in table_files:
                 _write_table(file, weights, draws.energies)
     except (OSError, RuntimeError) as error:
@@ -38,12 +38,12 @@ def write_frames(path: Path, draws: Draws, weights: np.ndarray, topology: app.To
 
 
 @contextmanager
-def plainly_named(path: Path, name: str) -> Iterator[Path]:
-    """A link called `name` to `path`. mdtraj's DCD and XTC code takes only ASCII paths."""
-    with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, name)
-        link.symlink_to(path.resolve())
-        yield link
+def _ascii_route(path: Path) -> Iterator[Path]:
+    """`path` by way of a link to its folder. mdtraj's DCD and XTC code takes only ASCII paths."""
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "folder")
+        link.symlink_to(path.parent)
+        yield link / path.name
 
 
 def _chunks(draws: Draws) -> Iterator[np.ndarray]:
