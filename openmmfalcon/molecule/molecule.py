@@ -18,7 +18,7 @@ from openmmfalcon.molecule.graph import Pair, pair
 from openmmfalcon.molecule.held import HeldConfiguration, HeldTorsion
 from openmmfalcon.molecule.labels import Labels, make_topology
 from openmmfalcon.molecule.notes import atropisomer_notes, torsion_notes
-from openmmfalcon.molecule.options import hold_as_in, named_torsions
+from openmmfalcon.molecule.options import Dihedral, hold_as_in, named_torsions
 from openmmfalcon.molecule.potential import Potential, minimise
 from openmmfalcon.molecule.snapshot import Snapshot, kelvin
 from openmmfalcon.molecule.start import ASK_FOR_POSITIONS, Start, built_start, given_start
@@ -36,6 +36,7 @@ class Molecule:
         elements: The symbol of each particle; None for virtual sites, and for beads that no topology names.
         bonds: Sorted pairs (i, j), i < j, constrained ones included.
         constraints: The length in nm of each constrained bond.
+        hold, free: The torsions that the user named, each as four atoms.
         topology: The user's, or one of elements and bonds.
         notes: Sentences for the user about what was assumed.
         identity: A hash of the particle order, elements, bonds, constrained pairs and held configuration.
@@ -51,6 +52,8 @@ class Molecule:
     bonds: tuple[Pair, ...]
     constraints: dict[Pair, float]
     held: HeldConfiguration
+    hold: tuple[Dihedral, ...]
+    free: tuple[Dihedral, ...]
     topology: app.Topology
     notes: tuple[str, ...]
     identity: str
@@ -108,7 +111,8 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
         checks.check_bond_lengths(snapshot.positions[None], chemistry, labels, "positions")
     checks.check_graph(chemistry, declared, labels)
 
-    start, held, notes = _configuration(snapshot, chemistry, masses, labels, hold, free)
+    to_hold, to_free = named_torsions(hold, chemistry, labels), named_torsions(free, chemistry, labels)
+    start, held, notes = _configuration(snapshot, chemistry, masses, labels, to_hold, to_free)
     constraints = {ends: spring.length for ends, spring in terms.springs.items() if spring.stiffness == math.inf}
     return Molecule(
         n_particles=n,
@@ -119,6 +123,8 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
         bonds=graph.bonds,
         constraints=dict(sorted(constraints.items())),
         held=held,
+        hold=tuple(to_hold.values()),
+        free=tuple(to_free.values()),
         topology=make_topology(elements, graph) if topology is None else topology,
         notes=tuple(notes),
         identity=_identity(n, chemistry, sorted(constraints), held),
@@ -129,10 +135,14 @@ def perceive(snapshot: Snapshot, *, hold: Any = (), free: Any = ()) -> Molecule:
 
 
 def _configuration(
-    snapshot: Snapshot, chemistry: Chemistry, masses: np.ndarray, labels: Labels, hold: Any, free: Any
+    snapshot: Snapshot,
+    chemistry: Chemistry,
+    masses: np.ndarray,
+    labels: Labels,
+    to_hold: dict[Pair, Dihedral],
+    to_free: dict[Pair, Dihedral],
 ) -> tuple[Start, HeldConfiguration, list[str]]:
     """The start structure, what is held in it, and notes on both."""
-    to_hold, to_free = named_torsions(hold, chemistry, labels), named_torsions(free, chemistry, labels)
     if both := to_hold.keys() & to_free.keys():
         raise FalconError(f"The torsion about {labels.join(min(both))} is in both `hold` and `free`. Drop one.")
     candidates = stereo.find_candidates(chemistry, masses)

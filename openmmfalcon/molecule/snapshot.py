@@ -20,8 +20,9 @@ MAX_TEMPERATURE = 10_000.0
 _ENERGY_FREE_FORCES = frozenset({"CMMotionRemover", "AndersenThermostat"})
 # Attributes of the serialized System that cannot change an energy.
 _COSMETIC_ATTRIBUTES = frozenset({"openmmVersion", "version", "forceGroup", "recipForceGroup"})
-# A pickled callable may count its calls or cache its results, which is no change to the System.
-_PICKLED_FUNCTION = re.compile(r' function="[^"]*"')
+# A pickled callable may count its calls or cache its results, which is no change to the System. And torch never
+# writes the same bytes twice for a TorchForce's module.
+_CODE = re.compile(r' (function|encodedFileContents)="[^"]*"')
 
 
 class Snapshot:
@@ -155,7 +156,7 @@ def _context_positions(context: openmm.Context) -> np.ndarray | None:
 
 def _serialize(system: openmm.System) -> str:
     try:
-        return _PICKLED_FUNCTION.sub("", openmm.XmlSerializer.serialize(system))
+        return _CODE.sub("", openmm.XmlSerializer.serialize(system))
     except openmm.OpenMMException as error:
         raise FalconError(
             f"OpenMM cannot copy this System ({error}) A PythonForce needs a function that can be pickled: "

@@ -1,0 +1,1 @@
+"""A bias on a few torsions, for the user's own MD."""

@@ -1,0 +1,133 @@
+"""From a sampler's weighted draws to a bias force."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import openmm
+from openmm import app, unit
+
+from openmmfalcon import arguments
+from openmmfalcon.bias.density import barrier, joint_density, log_profile
+from openmmfalcon.bias.forces import Implementation, choose_implementation
+from openmmfalcon.bias.solute import Solute
+from openmmfalcon.bias.torsion_bias import MOST_TORSIONS, TorsionBias
+from openmmfalcon.ensemble import Ensemble
+from openmmfalcon.errors import FalconError, UnreliableEstimateError
+from openmmfalcon.molecule.geometry import dihedral
+from openmmfalcon.molecule.molecule import Molecule
+from openmmfalcon.molecule.options import Dihedral, named_torsions
+from openmmfalcon.molecule.stereo import axis_pivots, torsion_about
+from openmmfalcon.molecule.symmetry import symmetry_classes
+
+DEFAULT_BIAS_FACTOR = 10.0
+DEFAULT_DRAWS = 200_000
+
+_LEAST_ESS = 200
+_SLOW_BARRIER = 3.0  # kT
+# ε lies this far under the highest pass between basins, in kT, and at least this far under the peak. Flattening more
+# would only send the dynamics into clashes, where q is least certain.
+_MARGIN, _LEAST_DEPTH = 3.0, 10.0
+
+
+def bias_force(
+    sample: Callable[..., Ensemble],
+    molecule: Molecule,
+    torsions: Any,
+    bias_factor: float,
+    topology: app.Topology | None,
+    atoms: Any,
+    periodic: bool | None,
+    implementation: Implementation,
+    draws: int = DEFAULT_DRAWS,
+) -> openmm.Force:
+    """`FalconSampler.bias_force`. Every argument is checked before the draws, which may mean training."""
+    if isinstance(bias_factor, bool) or not isinstance(bias_factor, Real) or not float(bias_factor) > 1:
+        raise FalconError(f"bias_factor must be a number above 1, such as 10, not {bias_factor!r}.")
+    draws = arguments.whole_number(draws, "draws", least=_LEAST_ESS)
+    arguments.check_choice(periodic, "periodic", (None, True, False))
+    choose_implementation(implementation)
+    solute = Solute(molecule.elements, molecule.bonds)
+    solute.locate(topology, atoms)
+    candidates = _candidates(molecule) if torsions is None else _named(torsions, molecule)
+
+    # SMC would resample away the draws of tiny weight that measure the barriers.
+    ensemble = sample(draws, refine=False)
+    if ensemble.ess < _LEAST_ESS:
+        raise UnreliableEstimateError(
+            f"{draws:,} draws are worth only {ensemble.ess:.0f} independent ones, and a bias needs {_LEAST_ESS}. "
+            "Pass more `draws`, or train for longer with train(time_limit=...)."
+        )
+    counted = ensemble.weights != 0
+    positions, weights = ensemble.positions._value, ensemble.weights[counted]
+    angles = {each: dihedral(positions[:, each][counted], range(4)) for each in candidates}
+    barriers = {each: barrier(log_profile(angles[each], weights)) for each in candidates}
+    chosen = _slowest(barriers) if torsions is None else candidates
+
+    q = joint_density(np.stack([angles[each] for each in chosen]), weights)
+    epsilon = q.max() * math.exp(-max(_LEAST_DEPTH, *(barriers[each] + _MARGIN for each in chosen)))
+    kt = (unit.MOLAR_GAS_CONSTANT_R * ensemble.temperature).value_in_unit(unit.kilojoule_per_mole)
+    bias = TorsionBias(
+        torsions=chosen,
+        table=kt * (1 - 1 / float(bias_factor)) * np.log(q + epsilon),
+        barriers=[kt * barriers[each] for each in chosen],
+        temperature=ensemble.temperature.value_in_unit(unit.kelvin),
+        lengths=np.linalg.norm(np.diff(molecule.positions[np.array(chosen)], axis=1), axis=2),
+        solute=solute,
+    )
+    return bias.force(topology=topology, atoms=atoms, periodic=periodic, implementation=implementation)
+
+
+def _named(torsions: Any, molecule: Molecule) -> list[Dihedral]:
+    named = named_torsions(torsions, molecule.chemistry, molecule.label)
+    if not 1 <= len(named) <= MOST_TORSIONS:
+        raise FalconError(
+            f"A bias takes 1 to {MOST_TORSIONS} torsions, not {len(named)}. Leave them out for the slowest."
+        )
+    if held := sorted(named.keys() & _held_axes(molecule)):
+        raise FalconError(
+            f"The torsion about {molecule.label.join(held[0])} is held, so the draws know only one of its wells. "
+            f"To bias it, make the sampler with free=[{held[0]}]."
+        )
+    return list(named.values())
+
+
+def _candidates(molecule: Molecule) -> list[Dihedral]:
+    """A dihedral about each bond that is not held, and whose turning does more than swap equivalent atoms."""
+    chemistry = molecule.chemistry
+    classes = symmetry_classes(chemistry.graph, chemistry.kinds)
+
+    def is_rotor(pivot: int, branches: tuple[int, ...]) -> bool:
+        is_flat = len(branches) == 2 and sum(chemistry.angles_at(pivot)) > math.radians(350)
+        return (is_flat or len(branches) > 2) and len({classes[atom] for atom in branches}) == 1
+
+    axes = {(chemistry.axis_end(k, j)[0], chemistry.axis_end(j, k)[0]) for j, k in molecule.bonds}
+    dihedrals = {
+        torsion_about(chemistry, axis)
+        for axis in axes
+        if not any(is_rotor(*pivot) for pivot in axis_pivots(chemistry, axis))
+    }
+    found = sorted(each for each in dihedrals if each and len(set(each)) == 4 and each[1:3] not in _held_axes(molecule))
+    if not found:
+        raise _nothing_slow()
+    return found
+
+
+def _slowest(barriers: dict[Dihedral, float]) -> list[Dihedral]:
+    first, *others = sorted(barriers, key=barriers.__getitem__, reverse=True)[:MOST_TORSIONS]
+    if not barriers[first]:
+        raise _nothing_slow()
+    return [first, *(each for each in others if barriers[each] >= _SLOW_BARRIER)]
+
+
+def _held_axes(molecule: Molecule) -> set[tuple[int, int]]:
+    return {torsion.atoms[1:3] for torsion in molecule.held.torsions}
+
+
+def _nothing_slow() -> FalconError:
+    return FalconError(
+        "No sampled torsion has a barrier between different conformers, so plain MD needs no bias. To bias one anyway, "
+        "such as a methyl group's, name it in `torsions`."
+    )
