@@ -81,7 +81,7 @@ def test_bad_rows_give_nan_and_the_context_redoes_an_overflow(device):
     assert np.isnan(energies[:2]).all() and np.isnan(forces[:2]).all()
     for found, expected in zip((energies, forces), reference(system, positions[2:]), strict=True):
         np.testing.assert_allclose(found[2:], expected, rtol=1e-4, atol=0.01)
-    assert scorer.vectorised and "instead" not in scorer.describe(device)
+    assert scorer.vectorised and "in place of" not in scorer.describe(device)
 
 
 @pytest.mark.parametrize("mode", ["auto", "context"])
@@ -142,7 +142,7 @@ def test_the_cpu_stands_in_for_a_gpu_whose_kernels_fail_and_says_so(simulated_gp
     scorer = Scorer(springs())
     assert_right(scorer, springs(), lattice())
     assert scorer.vectorised
-    assert re.search(f"^vector kernels .* on the CPU instead of cuda:0 .*{reason}", scorer.describe(GPU))
+    assert re.search(f"^vector kernels .* the CPU in place of cuda:0 .*{reason}", scorer.describe(GPU))
     assert len(caplog.records) == 1 and re.search(reason, caplog.text)
 
 
@@ -152,6 +152,7 @@ def test_an_audit_of_copies_finds_a_gpu_that_is_wrong_only_far_from_the_start(si
     stale = scorer.energies(stretched.to(GPU)).cpu()
     assert scorer.describe(GPU).startswith("CUDA kernels")
     assert not scorer.audit(stretched, stale)
+    assert "in place of cuda:0" in scorer.describe()
     assert not scorer.audit(stretched, stale)
     assert_right(scorer, springs(), stretched.numpy())
     assert scorer.vectorised

@@ -108,10 +108,9 @@ class Scorer:
         return remainder.seconds if remainder else 0.0
 
     def describe(self, device: torch.device = CPU) -> str:
-        """What scores tensors on this device."""
+        """What scores tensors on this device. It changes whenever any kernel is retired, on whichever device."""
         kernels = self._checked_kernels(device).describe()
-        if device in self._gpu_failures:
-            kernels += f" on the CPU instead of {device} ({self._gpu_failures[device]})"
+        kernels += "".join(f", with the CPU in place of {gpu} ({why})" for gpu, why in self._gpu_failures.items())
         split = self._split
         if not split.remainder:
             return kernels
@@ -224,7 +223,7 @@ class Scorer:
             return self._on_gpus[device]
 
     def _give_up(self, device: torch.device, reason: str) -> None:
-        self._gpu_failures[device] = reason
+        self._gpu_failures = self._gpu_failures | {device: reason}  # `describe` reads it without the lock
         self._on_gpus[device] = self._kernels
         logging.getLogger("openmmfalcon").warning("The CPU will score energies for %s, because %s", device, reason)
 
