@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from openmmfalcon.ensemble import Ensemble
 
 MOST_BINS = 4_000_000
+_BINS_FOR_ONE_DRAW = {1: 1.6, 2: 2.5}
 _MOST_DEFAULT_BINS = {1: 120, 2: 72}
 # These divide a turn into whole degrees, with an edge at zero.
 _PERIODIC_COUNTS = (6, 8, 12, 18, 24, 36, 40, 60, 72, 90, 120)
@@ -61,7 +62,7 @@ def bin_variable(
         )
     values = ensemble._estimator.finite_values(array.ravel(), name)
     period = _period(periodic, values, units, name)
-    if bins is not None and split_units(bins)[0].ndim:
+    if isinstance(bins, list | tuple | range | unit.Quantity) or np.ndim(bins):
         if limits is not None:
             raise FalconError(f"The edges of {name} fix its range. Give edges or a range, not both.")
         edges = _ascending(bins, units, f"The edges of {name}")
@@ -104,7 +105,10 @@ def _even_edges(
         return np.arange(math.ceil(low) - 0.5, math.floor(high) + 0.5 + width, width)
     else:
         # The width that balances noise against blurring falls with this power of the number of draws.
-        count = min(max(round(2.5 * ensemble.ess ** (1 / (2 + dimensions))), 6), _MOST_DEFAULT_BINS[dimensions])
+        count = min(
+            max(round(_BINS_FOR_ONE_DRAW[dimensions] * ensemble.ess ** (1 / (2 + dimensions))), 6),
+            _MOST_DEFAULT_BINS[dimensions],
+        )
         count = count if period is None else max(nice for nice in _PERIODIC_COUNTS if nice <= count)
     if low == high:
         raise FalconError(f"{name} is {low:g} in all but a few draws, so it has no range to divide into bins.")
@@ -147,10 +151,11 @@ def _ascending(given: Any, units: unit.Unit | None, name: str) -> np.ndarray:
 
 def _in_units(given: Any, units: unit.Unit | None, name: str) -> np.ndarray:
     """`given` as numbers in a variable's units. A bare variable is in OpenMM's."""
-    numbers, own = split_units(given)
-    if numbers.dtype.kind not in "iuf":
-        raise FalconError(f"{name} must be numbers or a Quantity, not {given!r}.")
-    numbers = numbers.astype(np.float64)
+    try:
+        numbers, own = split_units(given)
+        numbers = numbers.astype(np.float64, casting="same_kind")
+    except (AttributeError, TypeError, ValueError) as error:
+        raise FalconError(f"{name} must be numbers or a Quantity, not {given!r}.") from error
     if own is None:
         if units is not None and not math.isclose((1.0 * units).value_in_unit_system(unit.md_unit_system), 1):
             raise FalconError(f"{name} could be in {units} or in OpenMM's units. Give it as a Quantity.")
@@ -160,7 +165,3 @@ def _in_units(given: Any, units: unit.Unit | None, name: str) -> np.ndarray:
     if not own.is_compatible(units):
         raise FalconError(f"{name} is in {own}, but the variable is in {units}.")
     return numbers * own.conversion_factor_to(units)
-
-
-def with_units(value: Any, units: unit.Unit | None) -> Any:
-    return value if units is None else unit.Quantity(value, units)

@@ -23,10 +23,10 @@ class Conformer:
     Attributes:
         population: that of all the copies together.
         free_energy: in kJ/mol, above the most populated state.
-        geometry: for one of the copies, each torsion's mean in degrees, and each ring's shape as text.
+        geometry: for one of the copies, each torsion in degrees at its peak, and each ring's shape as text.
         copies: how many choices of wells were merged.
         mirror_pair: whether the copies include both a left- and a right-handed form.
-        draw: the ensemble's row for a representative structure, which is near the middle of that copy.
+        draw: the ensemble's row for a representative structure, which is near that peak.
         positions: (N, 3), that structure.
     """
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from openmm import unit
 
-from openmmfalcon.analysis.binning import with_units
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
-from openmmfalcon.estimate import Estimate, split_units
+from openmmfalcon.estimate import Estimate, split_units, with_units
 
 if TYPE_CHECKING:
     from openmmfalcon.ensemble import Ensemble
@@ -42,13 +41,16 @@ def derive(ensemble: "Ensemble", function: Callable[..., Any], *values: Any) -> 
     covariance = np.diag(errors**2)
     if varying:
         covariance[np.ix_(list(varying), list(varying))] = estimator.covariance(list(varying.values()))
+    masks = [k for k in varying if columns[k].dtype == bool]
     steps = np.diag(_STEP * errors)
     gradient = (flat.shifted(steps) - flat.shifted(-steps)) / (2 * _STEP * errors[:, None])
     error = _curvature_error(flat, gradient, covariance)
     for output, slopes in enumerate(gradient.T):
         deviations = np.asarray(sum(slopes[k] * varying[k] for k in varying if slopes[k]))
         linear = estimator.error_of(deviations, "the derived quantity") if deviations.any() else 0.0
-        error[output] = np.linalg.norm([error[output], linear, *(slopes * errors)[bounded]])
+        # Masks that differ in next to no draws leave no variance to see.
+        unseen = abs(slopes[masks]).max() * estimator.unvisited_error if len(masks) > 1 else 0.0
+        error[output] = np.linalg.norm([error[output], linear, unseen, *(slopes * errors)[bounded]])
     return Estimate(flat.restore(flat.centre), flat.restore(error))
 
 

@@ -13,7 +13,6 @@ from openmmfalcon.errors import FalconError
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-COLOUR = "#1f5fa8"
 FREE_ENERGY = "Free energy (kJ/mol)"
 # Names from the user's files must not be read as formulas.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -24,7 +23,7 @@ def new_axes(width: float = 4.8, height: float = 3.4, rows: int = 1, columns: in
     """The panels of a new figure, whose size is in inches."""
     from matplotlib.figure import Figure
 
-    figure = Figure((width, height), dpi=200, layout="constrained")
+    figure = Figure((width, height), dpi=200, layout="compressed")
     return list(figure.subplots(rows, columns, squeeze=False).flat)
 
 

@@ -9,8 +9,7 @@ from openmmfalcon.analysis.motions import Motion, Torsion
 from openmmfalcon.analysis.selection import weighted_sample
 from openmmfalcon.errors import FalconError
 from openmmfalcon.inference.weights import effective_count
-from openmmfalcon.molecule.automorphisms import Symmetries
-from openmmfalcon.molecule.automorphisms import _choices as automorphism_factors
+from openmmfalcon.molecule.automorphisms import Symmetries, automorphism_factors
 from openmmfalcon.molecule.graph import BondGraph
 
 if TYPE_CHECKING:

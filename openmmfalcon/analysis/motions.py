@@ -10,6 +10,7 @@ from openmmfalcon.analysis.structure import Structure, dihedrals, gather
 from openmmfalcon.molecule import geometry
 from openmmfalcon.molecule.chemistry import Chemistry
 from openmmfalcon.molecule.graph import BondGraph, pair
+from openmmfalcon.molecule.peptides import find_peptide_bonds
 from openmmfalcon.molecule.stereo import axis_pivots
 
 # Radians for a puckering amplitude of one bond length. A chair is then at 100°, and the largest pucker within a turn.
@@ -31,9 +32,9 @@ class Torsion:
         angles = hand * dihedrals(positions, rows, atoms)
         return (np.cos(angles) + 1j * np.sin(angles))[None]
 
-    def describe(self, mean: np.ndarray, frame: np.ndarray) -> float | str:
-        """A state's mean angle, in degrees."""
-        return math.degrees(np.angle(mean[0]))
+    def describe(self, peak: np.ndarray, frame: np.ndarray) -> float | str:
+        """The angle at a state's peak, in degrees."""
+        return math.degrees(np.angle(peak[0]))
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Pucker:
         amplitudes = [modes[-1].real] * (size % 2 == 0) + [abs(mode) for mode in turning if size > 6]
         return np.array([np.exp(1j * amplitude) for amplitude in amplitudes] + turning, dtype=np.complex64)
 
-    def describe(self, mean: np.ndarray, frame: np.ndarray) -> float | str:
+    def describe(self, peak: np.ndarray, frame: np.ndarray) -> float | str:
         """The shape of the ring in a typical `frame`, and the signs of its torsions from its first bond on."""
         ring, size = frame[list(self.atoms)], len(self.atoms)
         torsions = geometry.dihedral(ring[(np.arange(size)[:, None] + np.arange(-1, 3)) % size], range(4))
@@ -124,6 +125,8 @@ def find_torsions(structure: Structure, graph: BondGraph, classes: dict[int, int
         for name, both in structure.backbone().items()
         for angle, atoms in zip(("phi", "psi"), both, strict=True)
     }
+    for omega in (bond.atoms for bond in find_peptide_bonds(chemistry)):
+        conventional[pair(*omega[1:3])] = (f"omega {_joined(structure, omega)}", omega)
 
     def priority(atom: int) -> tuple[bool, bool, bool, int, int]:
         symbol, degree = chemistry.symbol(atom), len(graph.neighbours[atom])

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from openmm import unit
 
-from openmmfalcon.analysis.binning import MOST_BINS, Axis, bin_variable, with_units
+from openmmfalcon.analysis.binning import MOST_BINS, Axis, bin_variable
 from openmmfalcon.analysis.drawing import draw_surface
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
-from openmmfalcon.estimate import in_kj_per_mol
+from openmmfalcon.estimate import in_kj_per_mol, with_units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

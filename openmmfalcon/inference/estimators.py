@@ -156,7 +156,7 @@ class Estimator:
         lowest, highest = float(values.min()), float(values.max())
         if lowest == highest:
             # This may be a mask in disguise, so it gets a mask's bound.
-            return lowest, (abs(lowest) or 1.0) * self._unvisited_error
+            return lowest, (abs(lowest) or 1.0) * self.unvisited_error
         mean = float(self._weights @ values)
         return mean, self.error_of(values - mean, f"the average of {name}")
 
@@ -170,7 +170,7 @@ class Estimator:
         terms = self._weights * (b / p_b - a / p_a)
         sides = [state.acting_by(1 / state.total) for state in states]
         # Masks that differ in next to no draws leave no variance to see.
-        return math.log(p_a / p_b), math.hypot(self._error(terms, sides), self._unvisited_error / max(p_a, p_b))
+        return math.log(p_a / p_b), math.hypot(self._error(terms, sides), self.unvisited_error / max(p_a, p_b))
 
     def free_energy(self) -> tuple[float, float]:
         """−ln Z and its error."""
@@ -246,7 +246,7 @@ class Estimator:
         terms = self._weights * (mask - p)
         if self._is_negligible(outside):
             # "Nearly always" is an answer even though the few exceptions cannot be measured.
-            return p, math.sqrt(self._variance(terms)) + self._unvisited_error
+            return p, math.sqrt(self._variance(terms)) + self.unvisited_error
         outside.require()
         return p, self._error(terms, [inside.acting_by(1 - p), outside.acting_by(p)])
 
@@ -254,7 +254,7 @@ class Estimator:
         return state.problem is not None and abs(state.total) * self.ess < FEWEST_DRAWS
 
     @property
-    def _unvisited_error(self) -> float:
+    def unvisited_error(self) -> float:
         """A region that no draw visits holds less than 3 / ESS, with 95% confidence."""
         return 3 / self.ess / _Z95
 
