@@ -45,6 +45,12 @@ def spring(state):
     return 0.5 * np.sum((x - x.mean(0)) ** 2), x.mean(0) - x
 
 
+def learned(state):
+    x = torch.tensor(state.getPositions(asNumpy=True).value_in_unit(unit.nanometer), requires_grad=True)
+    energy = x.square().sum()
+    return energy.item(), -torch.autograd.grad(energy, x)[0].numpy()
+
+
 def failing(state):
     raise ValueError("no model was loaded")
 
@@ -211,6 +217,15 @@ def test_python_forces_are_scored_from_any_thread_and_their_errors_reported():
         list(pool.map(lambda seed: assert_scores_match(scorer, system, lattice(seed=seed), threads=2), range(3)))
     with pytest.raises(FalconError, match="no model was loaded"):
         Scorer(system_of(openmm.PythonForce(failing)), positions=lattice()[0])
+
+
+@pytest.mark.skipif(not hasattr(openmm, "PythonForce"), reason="PythonForce came with OpenMM 8.5")
+@pytest.mark.parametrize("switched_off", [torch.no_grad, torch.inference_mode])
+def test_a_force_may_use_autograd_where_the_caller_does_not(switched_off):
+    positions = torch.tensor(lattice())
+    with switched_off():
+        _, forces = Scorer(system_of(openmm.PythonForce(learned))).energies_and_forces(positions)
+    torch.testing.assert_close(forces, -2 * positions)
 
 
 @pytest.mark.parametrize("mode", ["auto", "context"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from exact import KT, assert_agrees, assert_same, chain_free_energy, degrees
 from molecules import chain, peptide
-from openmm import app
+from openmm import app, unit
 from simulated_gpu import GPU, needs_gpu
 from test_energy_forces import reference
 
@@ -45,7 +45,7 @@ def assert_uses_gpu_kernels(description, device=GPU):
         (
             "ALA ALA ALA ALA ALA ALA",
             ("amber14-all.xml", "implicit/obc1.xml"),
-            {"nonbondedMethod": app.CutoffNonPeriodic, "nonbondedCutoff": 2.0},
+            {"nonbondedMethod": app.CutoffNonPeriodic, "nonbondedCutoff": 2 * unit.nanometer},
         ),
         ("ACE ALA SER NME", ("amber14-all.xml", "implicit/gbn2.xml"), {"constraints": app.HBonds}),
     ],

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import openmm
+import torch
 
 from openmmfalcon.energy import _native
 from openmmfalcon.errors import FalconError
@@ -113,9 +114,10 @@ class ContextPool:
     def _create(self, platform: Platform) -> openmm.Context:
         name, properties = platform
         try:
-            context = openmm.Context(
-                self._system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName(name), properties
-            )
+            with _autograd():
+                context = openmm.Context(
+                    self._system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName(name), properties
+                )
         except openmm.OpenMMException as error:
             raise FalconError(
                 f"OpenMM cannot make a Context for this System on its {name} platform: {error}"
@@ -127,9 +129,17 @@ class ContextPool:
     def _run(self, contexts: list[openmm.Context], positions: np.ndarray, with_forces: bool) -> Arrays:
         addresses = [int(context.this) for context in contexts]
         try:
-            return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
+            with _autograd():
+                return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
         except RuntimeError as error:
             raise FalconError(f"OpenMM failed to compute an energy: {error}") from error
+
+
+@contextmanager
+def _autograd() -> Iterator[None]:
+    """A machine-learned force loads its weights and differentiates on the caller's thread, where that may be off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def is_gpu(platform: Platform | None) -> bool:

@@ -55,7 +55,7 @@ def _obstacle(index: int | None) -> str | None:
         return f"torch finds only {', '.join(f'cuda:{i}' for i in range(count))}"
     try:
         # A build of torch lists even the GPUs that it has no code for.
-        torch.ones(1, device=torch.device("cuda", index)).sum().item()
+        torch.ones(1, device=torch.device("cuda" if index is None else f"cuda:{index}")).sum().item()
     except RuntimeError as error:
         return f"torch fails on that GPU ({str(error).splitlines()[0]})"
     return None

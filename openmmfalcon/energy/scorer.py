@@ -34,7 +34,7 @@ class _Split(NamedTuple):
     remainder: ContextPool | None  # the fastest platform, for the slow ones
 
     def authority_over(self, kernels: Kernels) -> ContextPool | None:
-        """What checks these kernels, and redoes the conformations that overflow them."""
+        """What checks these kernels, and redoes the energies that overflow them."""
         return self.authority if kernels.device == CPU else self.gpu_authority
 
 
@@ -180,7 +180,9 @@ class Scorer:
         if split.remainder and not split.fast:
             return by_context(split.remainder, batch)
         energies, forces = kernels.evaluate(split.fast, batch, with_forces, threads)
-        if exact and (authority := split.authority_over(kernels)):
+        # OpenMM's GPU platforms sum forces in fixed point, which overflows in a clash before single precision does.
+        authority = split.authority if with_forces else split.authority_over(kernels)
+        if exact and authority:
             overflowed = ~(energies if forces is None else energies + forces.sum((1, 2))).isfinite()
             if overflowed.any():
                 _store((energies, forces), overflowed, by_context(authority, batch[overflowed]))
@@ -234,7 +236,7 @@ class Scorer:
             return Verdict(agrees=True, conclusive=True)
         verdict = _compare(kernels, fast, positions, with_forces, nearest)
         if not verdict.agrees and nearest is not reference:
-            # OpenMM's GPU platforms sum forces in fixed point, which overflows in a clash, so they condemn nothing.
+            # The tolerance rests on the forces, which a GPU's Context gets wrong in a clash.
             verdict = _compare(kernels, fast, positions, with_forces, reference)
         if verdict.agrees:
             return verdict
