@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 import mdtraj
 import numpy as np
 import openmm
+from case_files import START_FILE, SYSTEM_FILE, Case
 from openmm import app, unit
+from reference import GAS_CONSTANT
+from reference_chain import LEFT_HANDED
+from reference_peptide import Reference, extend
 
 from openmmfalcon import Ensemble, FalconSampler
 
@@ -38,11 +42,27 @@ class Peptide(NamedTuple):
             self.system, self.positions, topology=self.topology, temperature=self.temperature, **options
         )
 
+    @property
+    def kt(self) -> float:
+        return GAS_CONSTANT * self.temperature
+
+    def reference(self, folder: Path, seconds: float | None = None) -> Reference:
+        """The run by OpenMM alone in `folder`, started or extended to `seconds`. The default suits the size."""
+        case, serialized = Case(folder, self.temperature), openmm.XmlSerializer.serialize(self.system)
+        if not (folder / SYSTEM_FILE).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            app.PDBFile.writeFile(self.topology, self.positions * unit.nanometer, str(folder / START_FILE))
+            (folder / SYSTEM_FILE).write_text(serialized)
+        elif openmm.XmlSerializer.serialize(case.load()[0]) != serialized:
+            raise SystemExit(f"The run in {folder} is of another System. Name another folder, or delete that one.")
+        extend(case, len(self.positions) ** 3 / 200 if seconds is None else seconds)
+        return Reference.read(case)
+
 
 def left_handed(ensemble: Ensemble) -> np.ndarray:
     """(residues, n): whether each φ is between 0° and 132°."""
     phi = np.degrees(mdtraj.compute_phi(ensemble.to_mdtraj())[1].T)
-    return (phi > 0) & (phi < 132)
+    return (phi > LEFT_HANDED[0]) & (phi < LEFT_HANDED[1])
 
 
 def basin_free_energies(ensemble: Ensemble) -> np.ndarray:

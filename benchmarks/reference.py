@@ -15,7 +15,7 @@ import openmm
 from openmm import app, unit
 from reference_molecule import Molecule, State
 
-_GAS_CONSTANT = unit.MOLAR_GAS_CONSTANT_R.value_in_unit(unit.kilojoule_per_mole / unit.kelvin)
+GAS_CONSTANT = unit.MOLAR_GAS_CONSTANT_R.value_in_unit(unit.kilojoule_per_mole / unit.kelvin)
 _TIME_STEP = 0.001  # ps
 _FRICTION = 10.0  # per ps, so that the energy is new at almost every cycle
 _STEPS_PER_CYCLE = 100
@@ -23,7 +23,7 @@ _JUMPS_PER_ROTOR = 4
 _BURN_IN = 0.15
 _BLOCKS = 20
 _FEWEST_FRAMES = 10 * _BLOCKS
-_FEWEST_TRANSITIONS = 40
+FEWEST_TRANSITIONS = 40
 _FEWEST_ROUND_TRIPS = 10
 _LARGEST_STUCK_ERROR = 0.1
 _CORE_MARGIN = 15  # degrees past a state's edge before a crossing counts
@@ -51,7 +51,7 @@ class Dynamics:
             self._new_context(system, structure, platform, properties)
             for platform, properties in (("Reference", {}), ("CPU", {"Threads": "1"}))
         ]
-        self._context = min(contexts, key=_step_time)
+        self._context = min(contexts, key=step_time)
         openmm.LocalEnergyMinimizer.minimize(self._context)
         self.start = self._read()
         elements = [
@@ -80,12 +80,12 @@ class Dynamics:
             # Half of the turns are by a multiple of 60°, which tends to land in another well.
             sixths = self._random.integers(1, 6) if self._random.random() < 0.5 else 6 * self._random.random()
             pivot = phase[0, rotor.pivot].copy()
-            rotation = _rotation(pivot - phase[0, rotor.anchor], sixths * math.pi / 3)
+            rotation = rotation_matrix(pivot - phase[0, rotor.anchor], sixths * math.pi / 3)
             phase[0] -= pivot
             phase[:, rotor.moved] = phase[:, rotor.moved] @ rotation
         self._place(phase[0])
-        energy = _energy(self._context.getState(getEnergy=True))
-        if self._accepts((walker.energy - energy) / (_GAS_CONSTANT * temperature)):
+        energy = potential_energy(self._context.getState(getEnergy=True))
+        if self._accepts((walker.energy - energy) / (GAS_CONSTANT * temperature)):
             walker.phase, walker.energy = phase, energy
 
     def exchange(self, walkers: list[Walker], temperatures: np.ndarray, first: int) -> None:
@@ -93,7 +93,7 @@ class Dynamics:
         for i in range(first, len(walkers) - 1, 2):
             cold, hot = walkers[i : i + 2]
             if self._accepts(
-                (cold.energy - hot.energy) * (1 / temperatures[i] - 1 / temperatures[i + 1]) / _GAS_CONSTANT
+                (cold.energy - hot.energy) * (1 / temperatures[i] - 1 / temperatures[i + 1]) / GAS_CONSTANT
             ):
                 scale = math.sqrt(temperatures[i + 1] / temperatures[i])
                 cold.phase[1] *= scale
@@ -119,14 +119,14 @@ class Dynamics:
     def _read(self) -> tuple[np.ndarray, float]:
         state = self._context.getState(getPositions=True, getVelocities=True, getEnergy=True)
         vectors = state.getPositions(asNumpy=True), state.getVelocities(asNumpy=True)
-        return np.stack([each.value_in_unit(each.unit) for each in vectors]), _energy(state)
+        return np.stack([each.value_in_unit(each.unit) for each in vectors]), potential_energy(state)
 
 
-def _energy(state: openmm.State) -> float:
+def potential_energy(state: openmm.State) -> float:
     return state.getPotentialEnergy().value_in_unit(unit.kilojoule_per_mole)
 
 
-def _step_time(context: openmm.Context) -> float:
+def step_time(context: openmm.Context) -> float:
     """The processor time of a few force evaluations, which leave the Context as it is."""
     context.getState(getForces=True)
     started = time.process_time()
@@ -135,7 +135,7 @@ def _step_time(context: openmm.Context) -> float:
     return time.process_time() - started
 
 
-def _rotation(axis: np.ndarray, angle: float) -> np.ndarray:
+def rotation_matrix(axis: np.ndarray, angle: float) -> np.ndarray:
     x, y, z = axis / math.sqrt(axis @ axis)
     cross = np.array([[0, z, -y], [-z, 0, x], [y, -x, 0]])
     return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
@@ -153,7 +153,7 @@ def _ladder(molecule: Molecule, temperature: float, particles: int) -> np.ndarra
     return np.geomspace(temperature, hottest, 1 + math.ceil(math.log(hottest / temperature) * math.sqrt(particles)))
 
 
-def _mean_and_error(series: np.ndarray) -> list[float]:
+def mean_and_error(series: np.ndarray) -> list[float]:
     """The error is the larger of those from short and long blocks."""
     errors = [
         np.std([block.mean() for block in np.array_split(series, blocks)], ddof=1) / math.sqrt(blocks)
@@ -162,12 +162,16 @@ def _mean_and_error(series: np.ndarray) -> list[float]:
     return [float(series.mean()), float(max(errors))]
 
 
+def count_transitions(state: State, frames: np.ndarray) -> int:
+    """Passages between well inside the state and well outside it."""
+    inside = state.holds(frames, -_CORE_MARGIN)
+    return int(np.diff(inside[inside | ~state.holds(frames, _CORE_MARGIN)]).sum())
+
+
 def _summarise(state: State, frames: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
     """Transitions are counted walker by walker, because swapping two stuck walkers is not one."""
-    inside = state.holds(frames, -_CORE_MARGIN)
-    settled = inside | ~state.holds(frames, _CORE_MARGIN)
-    transitions = sum(int(np.diff(inside[settled & (labels == label)]).sum()) for label in np.unique(labels))
-    population, error = _mean_and_error(state.holds(frames))
+    transitions = sum(count_transitions(state, frames[labels == label]) for label in np.unique(labels))
+    population, error = mean_and_error(state.holds(frames))
     # No two-state process with this many transitions does better, whatever the blocks happen to say.
     error = max(error, 2 * population * (1 - population) / math.sqrt(max(transitions, 1)))
     return asdict(state) | {"population": [population, error], "transitions": transitions}
@@ -218,8 +222,6 @@ def run_reference(
         "picoseconds": len(history) * _STEPS_PER_CYCLE * _TIME_STEP,
         "round_trips": round_trips,
         "converged": converged,
-        "mean_energy": _mean_and_error(energies),
-        "states": [
-            each | {"converged": converged and each["transitions"] >= _FEWEST_TRANSITIONS} for each in summaries
-        ],
+        "mean_energy": mean_and_error(energies),
+        "states": [each | {"converged": converged and each["transitions"] >= FEWEST_TRANSITIONS} for each in summaries],
     }
