@@ -11,9 +11,9 @@ import time
 
 import numpy as np
 from alanines import NAMES_HELP, PAPER, Peptide, basin_free_energies
+from paper_metrics import clipped_ess_fraction
 
 from openmmfalcon import Ensemble, Estimate, FalconSampler, UnreliableEstimateError
-from openmmfalcon.inference.weights import ess_fraction
 
 
 def describe_ess(sampler: FalconSampler, n: int) -> str:
@@ -21,7 +21,7 @@ def describe_ess(sampler: FalconSampler, n: int) -> str:
     true, clipped = [], []
     for ensemble in sampler.batches(3 * n, n, refine=False):
         true.append(ensemble.ess_fraction)
-        clipped.append(ess_fraction(np.sort(ensemble.log_weights)[: -(n // 500)]))
+        clipped.append(clipped_ess_fraction(ensemble.weights))
     return (
         f"ESS {np.median(true):.3f} (lowest {min(true):.3f}, clipped {np.median(clipped):.3f}), "
         f"{3 * n / (time.perf_counter() - started):,.0f} draws/s, "

@@ -1,45 +1,42 @@
 """The entry class: from an OpenMM System to a weighted Boltzmann ensemble."""
 
 import os
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import cache as once
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import openmm
-from openmm import app, unit
+from openmm import app
 
 from openmmfalcon import arguments, precision
+from openmmfalcon.architectures import Architecture, check_architecture
 from openmmfalcon.bias.fitting import DEFAULT_BIAS_FACTOR, DEFAULT_DRAWS, bias_force
 from openmmfalcon.bias.forces import Implementation
+from openmmfalcon.energy.devices import resolve_device
 from openmmfalcon.energy.scorer import Scorer
-from openmmfalcon.energy.virtual_sites import VirtualSites
 from openmmfalcon.ensemble import Ensemble
-from openmmfalcon.errors import FalconError
 from openmmfalcon.estimate import Estimate
-from openmmfalcon.flow.grids import time_grid
+from openmmfalcon.flow.grids import GRID_KINDS
 from openmmfalcon.inference import smc
 from openmmfalcon.inference.cluster import check_executor
 from openmmfalcon.inference.diagnostics import ModelDiagnostics
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Target
-from openmmfalcon.inference.workers import torch_generator
-from openmmfalcon.io.cache import ModelCache
 from openmmfalcon.io.model_file import StoredModel, model_path, read_model, write_model
 from openmmfalcon.io.trajectory import read_frames
-from openmmfalcon.molecule.molecule import perceive
+from openmmfalcon.keeper import Keeper
+from openmmfalcon.molecule.molecule import Molecule, perceive
 from openmmfalcon.molecule.snapshot import Snapshot
+from openmmfalcon.provenance import Provenance
 from openmmfalcon.summary import summarise
-from openmmfalcon.training.model import Model
+from openmmfalcon.training.model import BaseModel
 from openmmfalcon.training.progress import Progress, notify
-from openmmfalcon.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from openmmfalcon.io.torchscript import ExportedProposal
 
-_MOST_FRAMES = 10_000
 Refine = bool | Literal["auto"]
 
 
@@ -55,9 +52,10 @@ class FalconSampler:
         seed: Makes training and draws repeatable. Two seeds are two independent trainings.
         model: A file from `save`. One for another temperature or force field is a warm start.
         cache: Whether to keep trained models in the user's cache folder, or in `OPENMMFALCON_CACHE`.
-        architecture: "internal": a flow map on the soft torsions, and an exact stage for the rest.
+        architecture: "internal": a flow map on the soft torsions, and an exact stage for the rest. "cartesian": the
+            FALCON paper's transformer, which needs a GPU beyond a few atoms. A `Cartesian` gives it other settings.
         energy: "auto" uses vector kernels wherever the Context confirms them; "context" never does.
-        device: Where the model runs: None or "cpu".
+        device: Where the model runs: "cpu", "cuda" or "cuda:1". The default is a CUDA Context's GPU, or else the CPU.
         hold, free: Torsions to hold as in `positions`, or to sample, against the defaults. Each is four atoms or the
             two of its central bond, by index or by name.
     """
@@ -72,40 +70,31 @@ class FalconSampler:
         seed: int | None = None,
         model: str | os.PathLike[str] | None = None,
         cache: bool = True,
-        architecture: Literal["internal"] = "internal",
+        architecture: Architecture = "internal",
         energy: Literal["auto", "context"] = "auto",
         device: Any = None,
         hold: Any = (),
         free: Any = (),
     ) -> None:
-        arguments.check_choice(architecture, "architecture", ("internal",))
+        check_architecture(architecture)
         arguments.check_choice(energy, "energy", ("auto", "context"))
-        arguments.check_choice(None if device is None else str(device), "device", (None, "cpu"))
         arguments.check_choice(cache, "cache", (True, False))
         seed = None if seed is None else arguments.whole_number(seed, "seed", least=0)
-        self._energy = energy
         self._snapshot = snapshot = Snapshot(system, positions, topology=topology, temperature=temperature)
+        self._device, device_note = resolve_device(device, snapshot.platform)
         self._molecule = molecule = perceive(snapshot, hold=hold, free=free)
-        self._sites = VirtualSites(snapshot.system)
-        weights_seed, self._training_seed, self._sampling_seed = np.random.SeedSequence(seed).spawn(3)
-
-        self._target_name = snapshot.fingerprint and f"{snapshot.fingerprint} at {snapshot.temperature!r} K"
-        self._origin = f"{self._target_name or uuid.uuid4()} {molecule.identity}"
-        self._cache: ModelCache | None = None
-        if cache and model is None and self._target_name is not None:
-            self._cache = ModelCache({"target": self._origin, "architecture": architecture, "seed": seed})
-        # A model that the user has trained or named is used as it is, finished or not.
-        self._chosen_by_user = False
+        self._keeper = Keeper(
+            snapshot,
+            molecule,
+            once(partial(_scorer, snapshot, molecule, energy)),
+            architecture=architecture,
+            stored=model if model is None or isinstance(model, StoredModel) else read_model(model),
+            seed=seed,
+            cache=cache,
+            device=self._device,
+        )
         self._exported: ExportedProposal | None = None
-        if model is not None:
-            stored = model if isinstance(model, StoredModel) else read_model(model)
-            self._model = Model.restored(stored, molecule, self._sites, self._target_name)
-            self._chosen_by_user = self._model.record.ess is not None
-        else:
-            self._model = self._cached_model() or Model.untrained(
-                molecule, self._sites, self._target_name, torch_generator(weights_seed)
-            )
-        for note in molecule.notes:
+        for note in filter(None, [device_note, *molecule.notes]):
             notify(note)
 
     @classmethod
@@ -145,44 +134,56 @@ class FalconSampler:
             thorough: False makes `time_limit` only a cap on default training.
         """
         limit = None if time_limit is None else arguments.seconds(time_limit, "time_limit")
-        frames = None if trajectory is None else read_frames(trajectory, self._molecule, limit=_MOST_FRAMES)
+        arguments.check_choice(thorough, "thorough", (True, False))
+        most = self._model.most_frames
+        frames = None if trajectory is None else read_frames(trajectory, self._molecule, limit=most)
         self._snapshot.check_unchanged()
-        with self._training() as trainer:
-            if self._chosen_by_user or not self._model.record.finished or (limit and thorough) or frames is not None:
-                self._chosen_by_user = False
-                trainer.train(frames, limit, thorough)
-        self._chosen_by_user = True
+        self._exported = None
+        self._keeper.train(frames, limit, thorough)
         return self
 
-    def sample(self, n: int, *, steps: int | None = None, refine: Refine = "auto", executor: Any = None) -> Ensemble:
+    def sample(
+        self,
+        n: int,
+        *,
+        steps: int | None = None,
+        grid: str | None = None,
+        refine: Refine = "auto",
+        executor: Any = None,
+    ) -> Ensemble:
         """Exactly `n` weighted conformations, fresh at each call.
 
         Args:
             steps: Jumps of the flow map. The default is the count that training found best.
+            grid: Their times: "uniform", "edm", "cosine", "geometric" or "chebyshev". The default is the one that the
+                model is tuned on.
             refine: False is plain importance sampling, and True adds sequential Monte Carlo. "auto" adds it where
                 the plain weights are too uneven.
             executor: A `dask.distributed.Client`, whose workers make the draws. They are the same draws.
         """
         n = arguments.whole_number(n, "n")
         steps = None if steps is None else arguments.whole_number(steps, "steps")
+        arguments.check_choice(grid, "grid", (None, *GRID_KINDS))
         arguments.check_choice(refine, "refine", ("auto", True, False))
         check_executor(executor)
         arguments.check_fits_in_memory(n, self._molecule.n_particles)
-        self._snapshot.check_unchanged()
         self._make_ready()
         record = self._model.record
-        assert record.ess is not None and record.heavy_shares is not None
-        steps = steps or record.steps
-        (stream,) = self._sampling_seed.spawn(1)
+        assert record.ess is not None
+        (stream,) = self._keeper.sampling_seed.spawn(1)
         drawing, planning, picking = stream.spawn(3)
-        target, times = self._target(), time_grid(steps)
-        refined = smc.is_needed(record.ess, record.heavy_shares[-1]) if refine == "auto" else bool(refine)
+        target, times, heavy_shares = (
+            self._target(),
+            self._model.times(steps, grid),
+            self._model.heavy_shares(steps, grid),
+        )
+        refined = smc.is_needed(record.ess, heavy_shares[-1]) if refine == "auto" else bool(refine)
         with Progress("Sampling") as progress:
             if refined:
                 stages = smc.plan(target, times, planning)
                 draws = smc.refine(target, n, times, stages, drawing, partial(progress.update, "SMC"), executor)
             else:
-                if self._exported and executor is None:
+                if self._exported and executor is None and self._device.type == "cpu":
                     target.proposal = self._exported  # type: ignore[assignment]
                 draws = draw(target, n, times, drawing, partial(progress.update, "drawing"), executor)
         return Ensemble(
@@ -190,17 +191,25 @@ class FalconSampler:
             temperature=self._snapshot.temperature,
             topology=self._molecule.topology,
             rng=np.random.default_rng(picking),
-            origin=self._origin,
+            origin=self._keeper.origin,
             streams=frozenset({f"{stream.entropy} {stream.spawn_key}"}),
-            model=ModelDiagnostics(steps, refined, record.round_trip_error, record.heavy_shares),
+            model=ModelDiagnostics(len(times) - 1, refined, record.round_trip_error, heavy_shares),
+            provenance=Provenance.of(self._snapshot, self._molecule),
         )
 
     def batches(
-        self, n: int, size: int = 100_000, *, steps: int | None = None, refine: Refine = "auto", executor: Any = None
+        self,
+        n: int,
+        size: int = 100_000,
+        *,
+        steps: int | None = None,
+        grid: str | None = None,
+        refine: Refine = "auto",
+        executor: Any = None,
     ) -> Iterator[Ensemble]:
         """`n` draws as independent ensembles of at most `size`, each made when it is asked for."""
         n, size = arguments.whole_number(n, "n"), arguments.whole_number(size, "size")
-        sample = partial(self.sample, steps=steps, refine=refine, executor=executor)
+        sample = partial(self.sample, steps=steps, grid=grid, refine=refine, executor=executor)
         return (sample(min(size, n - done)) for done in range(0, n, size))
 
     def sample_until(
@@ -210,6 +219,7 @@ class FalconSampler:
         *,
         max_draws: int = 5_000_000,
         steps: int | None = None,
+        grid: str | None = None,
         refine: Refine = "auto",
         executor: Any = None,
     ) -> Ensemble:
@@ -218,14 +228,14 @@ class FalconSampler:
         Raises `UnreliableEstimateError` if `max_draws` are not enough.
         """
         max_draws = arguments.whole_number(max_draws, "max_draws")
-        sample = partial(self.sample, steps=steps, refine=refine, executor=executor)
+        sample = partial(self.sample, steps=steps, grid=grid, refine=refine, executor=executor)
         return precision.sample_until(sample, estimate, error, max_draws)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, for `FalconSampler(system, model=path)`. It is trained first if need be."""
         self._snapshot.check_unchanged()
         arguments.check_file_can_be_made(model_path(path))
-        if not self._is_trained:
+        if not self._keeper.is_trained:
             self._make_ready()
         write_model(path, self._model.stored())
 
@@ -233,10 +243,9 @@ class FalconSampler:
         """Write one TorchScript file from noise to positions, `log_q` and sign. It is trained first if need be."""
         from openmmfalcon.io.torchscript import write_torchscript
 
-        self._snapshot.check_unchanged()
         arguments.check_file_can_be_made(model_path(path))
         self._make_ready()
-        write_torchscript(path, self._model, time_grid(self._model.record.steps), self._snapshot.temperature)
+        write_torchscript(path, self._model, self._model.times(), self._snapshot.temperature)
 
     def bias_force(
         self,
@@ -266,51 +275,30 @@ class FalconSampler:
 
     def summary(self) -> str:
         """What is held and what is sampled, the temperature, the scorer, the device and the state of the model."""
-        return summarise(self._model, self._snapshot.temperature, self._scorer.describe())
+        return summarise(self._model, self._snapshot.temperature, self._target().scorer.describe(self._device))
 
     @property
-    def _is_trained(self) -> bool:
-        return self._chosen_by_user or self._model.record.finished
-
-    @cached_property
-    def _scorer(self) -> Scorer:
-        snapshot = self._snapshot
-        return Scorer(
-            snapshot.system,
-            parameters=snapshot.parameters,
-            positions=self._molecule.positions,
-            mode=self._energy,
-            platform=snapshot.platform,
-        )
+    def _model(self) -> BaseModel:
+        return self._keeper.model
 
     def _target(self) -> Target:
-        kt = unit.MOLAR_GAS_CONSTANT_R * self._snapshot.temperature * unit.kelvin
-        return Target(self._model.proposal, self._scorer, kt.value_in_unit(unit.kilojoule_per_mole))
+        return self._keeper.target()
 
     def _make_ready(self) -> None:
-        if self._is_trained and self._model.record.is_covered:
-            return
-        with self._training() as trainer:
-            if not self._is_trained:
-                trainer.train()
-            trainer.ensure_coverage()
+        self._snapshot.check_unchanged()
+        rounds = self._model.record.rounds
+        try:
+            self._keeper.make_ready()
+        finally:
+            if self._model.record.rounds != rounds:
+                self._exported = None  # The file's code holds the weights as they were.
 
-    @contextmanager
-    def _training(self) -> Iterator[Trainer]:
-        """A trainer for the furthest model there is, while other jobs that want the same one wait."""
-        self._exported = None  # The file's code holds the weights as they were.
-        with self._cache.training_lock() if self._cache else nullcontext():
-            cached = None if self._chosen_by_user else self._cached_model()
-            if cached and cached.record.rounds >= self._model.record.rounds:
-                self._model = cached
-            yield Trainer(self._target(), self._model, self._training_seed, self._checkpoint)
 
-    def _cached_model(self) -> Model | None:
-        if self._cache and (stored := self._cache.load()):
-            with suppress(FalconError):
-                return Model.restored(stored, self._molecule, self._sites, self._target_name)
-        return None
-
-    def _checkpoint(self) -> None:
-        if self._cache:
-            self._cache.store(self._model.stored())
+def _scorer(snapshot: Snapshot, molecule: Molecule, mode: Literal["auto", "context"]) -> Scorer:
+    return Scorer(
+        snapshot.system,
+        parameters=snapshot.parameters,
+        positions=molecule.positions,
+        mode=mode,
+        platform=snapshot.platform,
+    )

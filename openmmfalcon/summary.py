@@ -1,5 +1,7 @@
 """A sampler described in words."""
 
+from collections.abc import Mapping, Sequence
+
 from openmmfalcon.training.model import BaseModel
 from openmmfalcon.training.record import TrainingRecord
 
@@ -17,6 +19,11 @@ def summarise(model: BaseModel, temperature: float, scorer: str) -> str:
         "model": [_state(model.record)],
         "notes": list(molecule.notes),
     }
+    return labelled_lines(sections)
+
+
+def labelled_lines(sections: Mapping[str, Sequence[str]]) -> str:
+    """Each section's lines, with its name beside the first."""
     return "\n".join(
         f"{'' if index else name:<13}{line}" for name, lines in sections.items() for index, line in enumerate(lines)
     )

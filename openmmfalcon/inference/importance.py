@@ -14,12 +14,13 @@ from openmmfalcon.errors import FalconError
 from openmmfalcon.inference.cluster import spread
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
 from openmmfalcon.inference.weights import Draws
-from openmmfalcon.inference.workers import Workers, torch_generator
+from openmmfalcon.inference.workers import Workers
 
 if TYPE_CHECKING:
     from distributed import Client
 
 _AUDITED = 3
+_GPU_BATCHES, _LARGEST_BATCH = 64, 2**17
 
 
 class Batch(NamedTuple):
@@ -39,9 +40,11 @@ _Arrays = list[np.ndarray]
 
 def batch_size(target: Target) -> int:
     """Large enough to hide the cost of calling torch, and small enough for a batch to stay in the caches."""
-    if target.scorer.context_seconds > 1e-3:
-        return 128
-    return 2048 if target.proposal.n_particles < 38 else 1024
+    largest = 128 if target.scorer.context_seconds > 1e-3 else _LARGEST_BATCH
+    if target.device.type == "cpu":
+        return min(largest, target.proposal.batch_on_cpu)
+    # A GPU has no such caches to fit, and needs far more rows to hide its launches.
+    return min(largest, _GPU_BATCHES * target.proposal.batch_on_cpu)
 
 
 def draw(
@@ -119,14 +122,14 @@ class _RemoteBatches:
 
 @torch.inference_mode()
 def _propose(target: Target, times: Tensor, count: int, stream: np.random.SeedSequence) -> Batch:
-    noise = torch.randn((target.proposal.n_noise, count), generator=torch_generator(stream), dtype=torch.float32)
+    noise = target.normal(target.proposal.n_noise, count, target.generator(stream))
     positions, log_q, signs = target.proposal(noise.T, times)
     energies = target.scorer.energies(positions, threads=1)
     return Batch(positions, energies, finite_or_zero_weight(-energies / target.kt - log_q), signs)
 
 
 def _arrays(batch: Batch) -> _Arrays:
-    return [part.numpy() for part in batch]
+    return [part.numpy(force=True) for part in batch]
 
 
 def _is_confirmed(

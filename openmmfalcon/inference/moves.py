@@ -17,6 +17,19 @@ def refreshed(noise: Tensor, angle: float, generator: torch.Generator) -> Tensor
     return torch.empty_like(noise).normal_(0, math.sin(angle), generator=generator).add_(noise, alpha=math.cos(angle))
 
 
+def turned(torsions: Tensor, generator: torch.Generator) -> Tensor:
+    """A symmetric proposal for torsions (d, B): one to three neighbouring ones are redrawn, nudged or mirrored."""
+    dimension, count = torsions.shape
+    first, span, kind, size = torsions.new_empty(4, count).uniform_(generator=generator)
+    index = torch.arange(dimension, device=torsions.device)[:, None]
+    chosen = (index - (first * dimension).floor()) % dimension <= (3 * span.square()).floor()
+    # Half of the steps span the circle. Mirroring flips rings and inverts amines.
+    reach = (0.2 + size).masked_fill(kind < 0.5, math.pi)
+    steps = reach * torch.empty_like(torsions).uniform_(-1, 1, generator=generator)
+    moved = torch.where(kind > 0.85, -torsions, torsions + steps)
+    return ((moved + math.pi) % math.tau - math.pi).where(chosen, torsions)
+
+
 def accepts(log_ratio: Tensor, generator: torch.Generator) -> Tensor:
     """Metropolis's verdict on each of a batch of moves. NaN is a refusal."""
     return torch.empty_like(log_ratio).uniform_(generator=generator).log() < log_ratio

@@ -1,6 +1,5 @@
 """Batches of SMC particles in the model's latent space, with moves that keep the density N(noise) |w|^β."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,7 @@ from torch import Tensor
 
 from openmmfalcon.inference.moves import accepts, glide_noise, refreshed
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
-from openmmfalcon.inference.weights import scaled_weights, systematic_resample
-from openmmfalcon.inference.workers import torch_generator
+from openmmfalcon.inference.weights import resample_populations
 from openmmfalcon.model.proposal import Proposal
 
 
@@ -30,7 +28,7 @@ class Particles:
 
     def __init__(self, target: Target, times: Tensor, count: int, seed: np.random.SeedSequence) -> None:
         self._target, self._times = target, times
-        self._generator, self._rng = torch_generator(seed), np.random.default_rng(seed)
+        self._generator, self._rng = target.generator(seed), np.random.default_rng(seed)
         self.state = self._weighed(*(target.normal(size, count, self._generator) for size in self._noise_sizes()))
 
     @staticmethod
@@ -41,13 +39,9 @@ class Particles:
 
     def resample(self, log_weights: np.ndarray) -> np.ndarray:
         """Resample within each row of `log_weights` (populations, size). Returns the new, equal log weights."""
-        size = log_weights.shape[1]
-        rows = np.arange(log_weights.size).reshape(log_weights.shape)
-        for population, logs in zip(rows, log_weights, strict=True):
-            if logs.max() > -np.inf:
-                population[:] = population[systematic_resample(scaled_weights(logs), size, self._rng)]
-        self.keep(rows.ravel())
-        return np.repeat(np.logaddexp.reduce(log_weights, 1, keepdims=True) - math.log(size), size, 1)
+        rows, log_weights = resample_populations(log_weights, self._rng)
+        self.keep(rows)
+        return log_weights
 
     def keep(self, rows: np.ndarray) -> None:
         chosen = torch.as_tensor(rows, device=self.state.signs.device)

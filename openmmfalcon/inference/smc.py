@@ -65,8 +65,8 @@ def plan(target: Target, times: Tensor, seed: np.random.SeedSequence) -> list[St
             run.resample(step * log_w[None])
             beta = 1.0 if step == 1 - beta else beta + step
             for _ in range(2):
-                stiff_angle = _tuned(stiff_angle, run.move_stiff(beta, stiff_angle) - _STIFF_ACCEPTANCE)
-                soft_angle = _tuned(soft_angle, run.move_flow(beta, soft_angle) - _SOFT_ACCEPTANCE)
+                stiff_angle = tuned(stiff_angle, run.move_stiff(beta, stiff_angle) - _STIFF_ACCEPTANCE)
+                soft_angle = tuned(soft_angle, run.move_flow(beta, soft_angle) - _SOFT_ACCEPTANCE)
             stages.append(Stage(beta, stiff_angle, soft_angle))
         return stages
 
@@ -111,5 +111,6 @@ def _temper(
     return Batch(positions, energies, torch.from_numpy(log_weights.ravel()[rows[:count]]), run.state.signs)
 
 
-def _tuned(angle: float, surplus: float) -> float:
+def tuned(angle: float, surplus: float) -> float:
+    """A longer step after too many acceptances, and a shorter one after too few."""
     return min(angle * math.exp(1.5 * surplus), math.pi / 2)

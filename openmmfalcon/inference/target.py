@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.energy.scorer import Scorer
+from openmmfalcon.inference.workers import torch_generator
 from openmmfalcon.model.proposal import Proposal
 from openmmfalcon.molecule.automorphisms import Symmetries
 
@@ -24,6 +25,10 @@ class Points(NamedTuple):
     def take(self, rows: Tensor) -> "Points":
         """The points with these indices."""
         return Points._make(field.index_select(-1, rows) for field in self)
+
+    def put(self, rows: Tensor, others: "Points") -> "Points":
+        """These points, with `others` at these indices."""
+        return Points._make(mine.index_copy(-1, rows, theirs) for mine, theirs in zip(self, others, strict=True))
 
     def where(self, keep: Tensor, others: "Points") -> "Points":
         """These points where `keep` is true, and `others` elsewhere."""
@@ -42,6 +47,14 @@ class Target:
         self.proposal = proposal
         self.scorer = scorer
         self.kt = kt
+
+    @property
+    def device(self) -> torch.device:
+        return self.proposal.times.device
+
+    def generator(self, seed: np.random.SeedSequence) -> torch.Generator:
+        """A random stream on the model's device."""
+        return torch_generator(seed, self.device)
 
     def stiff_noise(self, count: int, generator: torch.Generator) -> Tensor:
         """Standard normal ε (n, count)."""
@@ -72,7 +85,7 @@ class Target:
         log_p = finite_or_zero_weight(log_measure.detach() - energies / self.kt)
         return Points(torsions, whitened, log_p, gradient.nan_to_num_(0, 0, 0))
 
-    def score_positions(self, positions: np.ndarray) -> Points:
+    def score_positions(self, positions: Tensor) -> Points:
         """As `score`, from positions (B, N, 3)."""
         torsions, stiff_coordinates = self.proposal.measure(positions)
         return self.score(torsions, self.proposal.stiff.whiten(stiff_coordinates))
@@ -80,10 +93,16 @@ class Target:
     @torch.no_grad()
     def copies(self, points: Points, symmetries: Symmetries, generator: torch.Generator) -> Points:
         """A random symmetric copy of each point. It is scored anew, so the energy need not share the symmetry."""
-        positions = self.proposal.conformations(points.torsions, points.whitened)[0].numpy()
-        chosen = torch.randint(len(symmetries.hands), (len(positions),), generator=generator).numpy()
-        relabelled = np.take_along_axis(positions, symmetries.orders[chosen, :, None], 1)
-        return self.score_positions(relabelled * symmetries.hands[chosen, None, None])
+        positions, _ = self.proposal.conformations(points.torsions, points.whitened)
+        chosen = random_rows(len(symmetries.hands), len(positions), generator)
+        orders = positions.new_tensor(symmetries.orders, dtype=torch.long)[chosen, :, None]
+        hands = positions.new_tensor(symmetries.hands)[chosen, None, None]
+        return self.score_positions(positions.take_along_dim(orders, 1) * hands)
+
+
+def random_rows(rows: int, count: int, generator: torch.Generator) -> Tensor:
+    """`count` indices below `rows`, on the generator's device."""
+    return torch.randint(rows, (count,), generator=generator, device=generator.device)
 
 
 def finite_or_zero_weight(log_weights: Tensor) -> Tensor:

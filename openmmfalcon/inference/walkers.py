@@ -4,14 +4,14 @@ With w = p(θ, y) / q(y | θ) and ε the stiff stage's noise, they sample N(ε) 
 A lower β flattens the torsions' free energy surface and leaves bonds and angles at the true temperature.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from openmmfalcon.inference.moves import accepts, glide, refreshed
-from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight
+from openmmfalcon.inference.dynamics import Constraints, langevin
+from openmmfalcon.inference.moves import accepts, glide, refreshed, turned
+from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight, random_rows
 from openmmfalcon.molecule.automorphisms import Symmetries
 
 # The angle by which a move renews the stiff noise.
@@ -20,6 +20,10 @@ _LARGEST_LEAP = 1.0
 _BROKEN_SYMMETRY = 3.0
 # Each draw is offered to this many walkers, so that one from a neglected basin gets noticed within a few rounds.
 _OFFERS = 8
+# The range of ln(w^β / q), about the walkers' median, that the tilt answers to. With no bounds it would drive walkers
+# out of a basin as soon as the model overshoots there, and the basin would be forgotten.
+_TILTED = (-2.0, 6.0)
+_NEGLECTED, _FEWEST_STIRRED, _STIRRING_STEPS = 3.0, 8, 30
 
 
 class Visits(NamedTuple):
@@ -38,7 +42,13 @@ class Walkers:
         """`size` walkers at random columns of the torsions `start` (d, ·)."""
         self.target = target
         self.generator = generator
-        self.points, _ = self._completed(start[:, torch.randint(start.shape[1], (size,), generator=generator)])
+        self._centre: Tensor | float = 0.0
+        self.points, _ = self._completed(start[:, random_rows(start.shape[1], size, generator)])
+
+    @torch.no_grad()
+    def positions(self) -> Tensor:
+        """(B, N, 3)."""
+        return self.target.proposal.conformations(self.points.torsions, self.points.whitened)[0]
 
     def wander(self, moves: int, beta: float) -> Tensor:
         """Make local moves, which use neither the flow map nor the warp. Returns ln w."""
@@ -58,11 +68,28 @@ class Walkers:
         self.points = copies.where(copies.log_p > points.log_p - _BROKEN_SYMMETRY, points)
 
     @torch.no_grad()
+    def stir(self, constraints: Constraints, most: int, beta: float) -> None:
+        """Run dynamics on the walkers that the model neglects most.
+
+        In a tight fold that the model fits badly, all other moves are refused, and a few points cannot teach it.
+        """
+        points = self.points
+        excess = beta * self._weighed()[1] - self.target.proposal.warp.log_density(points.torsions)
+        excess, rows = (excess - excess.median()).nan_to_num(0).topk(most)
+        rows = rows[excess > _NEGLECTED]
+        if len(rows) >= _FEWEST_STIRRED:
+            old = points.take(rows)
+            start, _ = self.target.proposal.conformations(old.torsions, old.whitened)
+            end = langevin(self.target, start, constraints, [self.target.kt] * _STIRRING_STEPS, self.generator)
+            new = self.target.score_positions(end.positions)
+            self.points = points.put(rows, new.where(new.log_p.isfinite(), old))
+
+    @torch.no_grad()
     def advance(self, beta: float, tilt: float, relax: bool) -> tuple[Visits, Visits]:
         """A local move, then a jump to a fresh draw of the warp. Returns the walkers before the jump, and the draws.
 
-        The moves favour points by a further factor (w^β / q)^tilt, which draws them to where the model falls short.
-        That makes them fit for training only.
+        The moves favour points by a further, bounded factor (w^β / q)^tilt, which draws them to where the model falls
+        short. That makes them fit for training only.
         """
         if relax:
             self.relax(beta)
@@ -70,9 +97,10 @@ class Walkers:
         torsions, log_q = self.target.proposal.warp(self._uniform(*self.points.torsions.shape))
         draws = Visits(*self._completed(torsions), log_q)
         size = len(log_q)
-        own = torch.arange(size)
-        candidates = torch.cat([own[None], size + (own + torch.arange(_OFFERS)[:, None]) % size])
-        log_weights = (1 + tilt) * torch.cat([beta * each.log_w - each.log_q for each in (walkers, draws)])
+        own = torch.arange(size, device=log_q.device)
+        candidates = torch.cat([own[None], size + (own + torch.arange(_OFFERS, device=own.device)[:, None]) % size])
+        log_weights = torch.cat([beta * each.log_w - each.log_q for each in (walkers, draws)])
+        log_weights += tilt * self._bounded(log_weights)
         # With Gumbel noise, the largest is a choice in proportion to the weights.
         best = (log_weights[candidates] - self._uniform(*candidates.shape).log().neg().log()).argmax(0)
         self.points = Points.join([self.points, draws.points]).take(candidates[best, own])
@@ -80,31 +108,38 @@ class Walkers:
 
     @torch.no_grad()
     def _move(self, moves: int, beta: float, tilt: float) -> Visits:
-        stiff, warp = self.target.proposal.stiff, self.target.proposal.warp
+        warp = self.target.proposal.warp
 
         def density(torsions: Tensor) -> Tensor:
             return warp.log_density(torsions) if tilt else torsions.new_zeros(torsions.shape[1])
 
-        torsions, whitened, log_p, _ = self.points
-        noise, log_q_stiff = stiff.inverse(whitened, stiff.condition(torsions))
-        log_w, log_q = finite_or_zero_weight(log_p - log_q_stiff), density(torsions)
+        torsions, whitened = self.points[:2]
+        (noise, log_w), log_q = self._weighed(), density(torsions)
+        self._centre = (beta * log_w - log_q).median().nan_to_num(0, 0, 0)
         moved = torch.zeros_like(log_w, dtype=torch.bool)
         for _ in range(moves):
-            new_torsions, new_noise = self._turned(torsions), refreshed(noise, _REFRESH, self.generator)
+            new_torsions, new_noise = turned(torsions, self.generator), refreshed(noise, _REFRESH, self.generator)
             new_whitened, new_log_w = self.target.complete(new_torsions, new_noise)
             new_log_q = density(new_torsions)
-            accepted = accepts((1 + tilt) * beta * (new_log_w - log_w) - tilt * (new_log_q - log_q), self.generator)
+            favour = self._bounded(beta * new_log_w - new_log_q) - self._bounded(beta * log_w - log_q)
+            accepted = accepts(beta * (new_log_w - log_w) + tilt * favour, self.generator)
             torsions, whitened = new_torsions.where(accepted, torsions), new_whitened.where(accepted, whitened)
             noise = new_noise.where(accepted, noise)
             log_w, log_q = new_log_w.where(accepted, log_w), new_log_q.where(accepted, log_q)
             moved |= accepted
         if moved.any():
             rows = moved.nonzero()[:, 0]
-            scored = self.target.score(torsions[:, rows], whitened[:, rows])
-            self.points = Points._make(
-                old.index_copy(-1, rows, new) for old, new in zip(self.points, scored, strict=True)
-            )
+            self.points = self.points.put(rows, self.target.score(torsions[:, rows], whitened[:, rows]))
         return Visits(self.points, log_w, log_q)
+
+    def _weighed(self) -> tuple[Tensor, Tensor]:
+        """The walkers' ε and ln w."""
+        stiff, points = self.target.proposal.stiff, self.points
+        noise, log_q = stiff.inverse(points.whitened, stiff.condition(points.torsions))
+        return noise, finite_or_zero_weight(points.log_p - log_q)
+
+    def _bounded(self, log_ratios: Tensor) -> Tensor:
+        return (log_ratios - self._centre).clamp(*_TILTED)
 
     def _completed(self, torsions: Tensor) -> tuple[Points, Tensor]:
         """Points with fresh stiff coordinates at these torsions, and their ln w."""
@@ -113,16 +148,5 @@ class Walkers:
         points = self.target.score(torsions, whitened)
         return points, finite_or_zero_weight(points.log_p - log_q)
 
-    def _turned(self, torsions: Tensor) -> Tensor:
-        """A symmetric proposal: one to three neighbouring torsions are redrawn, nudged or mirrored."""
-        dimension, count = torsions.shape
-        first, span, kind, size = self._uniform(4, count)
-        index = torch.arange(dimension)[:, None]
-        chosen = (index - (first * dimension).floor()) % dimension <= (3 * span.square()).floor()
-        # Half of the steps span the circle. Mirroring flips rings and inverts amines.
-        reach = torch.where(kind < 0.5, math.pi, 0.2 + size)
-        turned = torch.where(kind > 0.85, -torsions, torsions + reach * (2 * self._uniform(dimension, count) - 1))
-        return ((turned + math.pi) % math.tau - math.pi).where(chosen, torsions)
-
     def _uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator, dtype=torch.float32)
+        return torch.rand(shape, generator=self.generator, dtype=torch.float32, device=self.generator.device)

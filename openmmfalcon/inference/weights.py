@@ -132,3 +132,13 @@ def systematic_resample(weights: np.ndarray, n: int, rng: np.random.Generator) -
     points = (np.arange(n) + rng.random()) * (total / n)
     # Rounding must not carry the last point past the last positive weight.
     return np.searchsorted(cumulative, np.minimum(points, np.nextafter(total, 0)), side="right")
+
+
+def resample_populations(log_weights: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Resample within each row of `log_weights` (populations, size). Returns flat indices and the new log weights."""
+    size = log_weights.shape[1]
+    rows = np.arange(log_weights.size).reshape(log_weights.shape)
+    for population, logs in zip(rows, log_weights, strict=True):
+        if logs.max() > -np.inf:
+            population[:] = population[systematic_resample(scaled_weights(logs), size, rng)]
+    return rows.ravel(), np.repeat(np.logaddexp.reduce(log_weights, 1, keepdims=True) - np.log(size), size, 1)

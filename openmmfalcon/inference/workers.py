@@ -15,9 +15,9 @@ Result = TypeVar("Result")
 _starting = threading.Lock()
 
 
-def torch_generator(seed: np.random.SeedSequence) -> torch.Generator:
+def torch_generator(seed: np.random.SeedSequence, device: torch.device | str = "cpu") -> torch.Generator:
     """A generator whose whole state comes from `seed`."""
-    return torch.Generator().manual_seed(int(seed.generate_state(1, np.uint64)[0]))
+    return torch.Generator(device).manual_seed(int(seed.generate_state(1, np.uint64)[0]))
 
 
 class Workers:

@@ -27,6 +27,7 @@ class Proposal(nn.Module):
         super().__init__()
         self.n_soft, self.n_stiff = len(design.zmatrix.soft), len(design.zmatrix.stiff)
         self.n_noise, self.n_particles = self.n_soft + self.n_stiff, molecule.n_particles
+        self.batch_on_cpu = 2048 if self.n_stiff < 100 else 1024
         network = TorusNetwork(self.n_soft, design.flow_width, design.flow_depth, design.flow_harmonics, generator)
         self.flow = FlowMap(Torus(self.n_soft), network)
         self.warp = TorsionWarp(design, generator)
@@ -67,9 +68,10 @@ class Proposal(nn.Module):
         """Soft coordinates (d, B) from points (B, d) of the flow map's torus, and the warp's log density."""
         return self.warp((points.T / (2 * math.pi) + 0.5).contiguous())
 
-    def measure(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
+    def measure(self, positions: np.ndarray | Tensor) -> tuple[Tensor, Tensor]:
         """The soft (d, B) and stiff (n, B) coordinates of positions (B, N, 3)."""
-        coordinates = self.placement.measure(torch.tensor(positions, dtype=torch.float32).permute(1, 2, 0))
+        atoms = positions if isinstance(positions, Tensor) else self.stiff.centre.new_tensor(positions)
+        coordinates = self.placement.measure(atoms.to(self.stiff.centre).permute(1, 2, 0))
         # A dihedral about three atoms in a line has no value.
         coordinates = coordinates.nan_to_num()
         return coordinates[: self.n_soft], coordinates[self.n_soft :]

@@ -106,7 +106,7 @@ class TorsionWarp(nn.Module):
             crowding = torch.stack([counts.roll(shift) for shift in range(-3, 4)]).sum(0).sqrt()
             crowding += crowding.mean() / 3
             cumulative = torch.cat([crowding.new_zeros(1), crowding.cumsum(0)])
-            wanted = torch.linspace(0, float(cumulative[-1]), _KNOTS + 1)[1:-1]
+            wanted = torch.linspace(0, float(cumulative[-1]), _KNOTS + 1, device=knots.device)[1:-1]
             below = torch.searchsorted(cumulative, wanted) - 1
             knots[1:-1] = (below + (wanted - cumulative[below]) / crowding[below]) * (math.tau / bins) - math.pi
 

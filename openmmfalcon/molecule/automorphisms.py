@@ -23,18 +23,22 @@ class Symmetries(NamedTuple):
     hands: np.ndarray
 
 
-def find_symmetries(molecule: Molecule) -> Symmetries:
-    """A random sample of the symmetries, which includes the identity. It is the same at every call."""
+def find_symmetries(molecule: Molecule, positions: np.ndarray | None = None) -> Symmetries:
+    """A random sample of the symmetries, which includes the identity. It is the same at every call.
+
+    Given `positions` (N, 3) that label equivalent atoms otherwise, they lead from there to the held configuration.
+    """
+    start = molecule.positions if positions is None else positions
     graph, rng = molecule.chemistry.graph, np.random.default_rng(0)
     classes = symmetry_classes(graph, molecule.chemistry.kinds)
-    choices = _choices(graph, classes, molecule.n_particles)
+    choices = automorphism_factors(graph, classes, molecule.n_particles)
     orders = np.tile(np.arange(molecule.n_particles), (_TRIES, 1))
     hands = np.concatenate([[1], rng.choice([1, -1], _TRIES - 1)])
     for options in choices:
         orders[1:] = np.take_along_axis(orders[1:], options[rng.integers(len(options), size=_TRIES - 1)], 1)
 
     def copies() -> np.ndarray:
-        return hands[:, None, None] * molecule.positions[orders]
+        return hands[:, None, None] * start[orders]
 
     # A centre or double bond that has flipped is put right by swapping two of its equivalent end atoms.
     pivots = [[centre.centre] for centre in molecule.held.centres] + [
@@ -48,7 +52,7 @@ def find_symmetries(molecule: Molecule) -> Symmetries:
     return Symmetries(orders[kept], hands[kept])
 
 
-def _choices(graph: BondGraph, classes: dict[int, int], n_particles: int) -> list[np.ndarray]:
+def automorphism_factors(graph: BondGraph, classes: dict[int, int], n_particles: int) -> list[np.ndarray]:
     """Lists of automorphisms such that the product of one from each list is any automorphism, all equally often.
 
     Each list sends one atom to each of its possible images, while the atoms of the earlier lists stay put.

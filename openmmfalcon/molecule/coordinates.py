@@ -68,6 +68,13 @@ class ZMatrix:
         rows = tuple(Row._make([*(labels.get(atom, atom) for atom in row[:5]), row.kind]) for row in self.rows)
         return replace(self, root=labels.get(self.root, self.root), rows=rows)
 
+    @property
+    def has_rings_or_inversions(self) -> bool:
+        return any(
+            row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self.soft)
+            for index, row in enumerate(self.rows)
+        )
+
     def is_angle(self, coordinate: Coordinate, column: int) -> bool:
         """Whether this is a bond angle (column `ANGLE`) or a dihedral (`DIHEDRAL`), and no length or linear bend."""
         is_linear = self.rows[coordinate.row].kind is Kind.LINEAR

@@ -66,6 +66,12 @@ class Molecule:
         """(N, 3) in nm: a local minimum near the start, with the constraints met. Found on first use."""
         return self._start.relax(self.held, self.chemistry, self.label)
 
+    def as_configured(self, held: HeldConfiguration, positions: np.ndarray) -> "Molecule":
+        """This molecule with another System's held configuration and relaxed start, which takes no energy calls."""
+        configured = replace(self, held=held)
+        vars(configured)["positions"] = positions
+        return configured
+
     def swaps_from(self, identity: str, signs: list[int]) -> dict[int, int] | None:
         """Swaps of equivalent end atoms, such as a methyl's hydrogens, that turn another molecule into this one.
 

@@ -39,7 +39,13 @@ class Snapshot:
     """
 
     def __init__(
-        self, source: Any, positions: Any = None, *, topology: app.Topology | None = None, temperature: Any = None
+        self,
+        source: Any,
+        positions: Any = None,
+        *,
+        topology: app.Topology | None = None,
+        temperature: Any = None,
+        default_temperature: float = DEFAULT_TEMPERATURE,
     ) -> None:
         if isinstance(source, app.Simulation):
             topology = source.topology if topology is None else topology
@@ -71,7 +77,9 @@ class Snapshot:
             None if positions is None else _checked_positions(positions, self.system.getNumParticles())
         )
         # An integrator's 0 K is no obstacle to computing energies, so only a given temperature is checked here.
-        self.temperature: float = self._bath_temperature() if temperature is None else kelvin(temperature)
+        self.temperature: float = (
+            self._bath_temperature(default_temperature) if temperature is None else kelvin(temperature)
+        )
 
     def check_unchanged(self) -> None:
         """Raise if the user has edited the System, or set a parameter of the Context, since the snapshot."""
@@ -85,7 +93,7 @@ class Snapshot:
                 "Make a new one, or set them back."
             )
 
-    def _bath_temperature(self) -> float:
+    def _bath_temperature(self, default: float) -> float:
         if self._context is not None:
             integrator = self._context.getIntegrator()
             if isinstance(integrator, openmm.CompoundIntegrator):
@@ -100,7 +108,7 @@ class Snapshot:
         for force in self.system.getForces():
             if isinstance(force, openmm.AndersenThermostat):
                 return _in_kelvin(self.parameters.get(force.Temperature(), force.getDefaultTemperature()))
-        return DEFAULT_TEMPERATURE
+        return default
 
 
 def kelvin(temperature: Any) -> float:

@@ -23,12 +23,14 @@ def fit_flow_map(
     iterations: int,
     generator: torch.Generator,
     objective: str = "additive",
+    cycle_weight: float | None = None,
     on_progress: Callable[[float], None] | None = None,
 ) -> None:
     """Train `flow_map` in place towards the density ∝ `weights` at `points`.
 
     `points` (n, d) are independent uniform draws. `weights` (n,) are non-negative with mean 1, and may be noisy.
     A tenth are held out, to shrink the map towards the identity as far as it has fitted noise.
+    By default the `cycle_weight` rises with the weights' spread, up to the paper's 10.
     `on_progress` is given the finished share after each iteration.
     """
     if points.shape[1] == 0:
@@ -59,7 +61,7 @@ def fit_flow_map(
             weights=weights[rows] / chances[rows],
             control=control / chances[rows],
             objective=objective,
-            cycle_weight=min(10.0, 1 / ess),
+            cycle_weight=min(10.0, 1 / ess) if cycle_weight is None else cycle_weight,
             jump_weight=jump_weight,
         )
         rate = peak_rate * min(1, (iteration + 1) / _WARM_UP) * (1 - iteration / iterations)

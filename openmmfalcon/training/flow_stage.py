@@ -30,6 +30,7 @@ def train_flow_map(
     workers: Workers,
     seed: np.random.SeedSequence,
     on_progress: Callable[[float], None],
+    cycle_weight: float | None = None,
 ) -> None:
     """Fit the flow map, which must be the identity, to the weights of `draws` draws that do not use it."""
     proposal = target.proposal
@@ -37,7 +38,7 @@ def train_flow_map(
 
     @torch.no_grad()
     def weigh(stream: np.random.SeedSequence) -> tuple[Tensor, Tensor]:
-        generator = torch_generator(stream)
+        generator = target.generator(stream)
         points = proposal.flow.space.sample(size, generator)
         torsions, log_q = proposal.warped(points)
         _, log_w = target.complete(torsions, target.stiff_noise(size, generator))
@@ -49,7 +50,9 @@ def train_flow_map(
     weights = (log_weights.softmax(0).nan_to_num(0) * len(points)).clamp_max(math.sqrt(len(points)) / 4)
     if weights.any():
         fit = partial(fit_flow_map, proposal.flow, points, weights / weights.mean(), iterations=iterations)
-        workers.run(partial(fit, generator=torch_generator(fitting), on_progress=on_progress))
+        workers.run(
+            partial(fit, generator=target.generator(fitting), cycle_weight=cycle_weight, on_progress=on_progress)
+        )
 
 
 def choose_steps(

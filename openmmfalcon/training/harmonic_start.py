@@ -16,11 +16,11 @@ _STRAIGHTEST = 2.8
 def start_harmonic(target: Target, zmatrix: ZMatrix, positions: np.ndarray) -> None:
     """Set the stiff stage's centre and whitening from the Hessian at `positions` (N, 3), unless that has been done."""
     proposal, stiff = target.proposal, target.proposal.stiff
-    identity = torch.eye(proposal.n_stiff, dtype=torch.float32)
+    identity = torch.eye(proposal.n_stiff, dtype=torch.float32, device=target.device)
     if not stiff.cholesky.equal(identity):
         return
     torsions, centre = proposal.measure(positions[None])
-    is_angle = torch.tensor([[zmatrix.is_angle(each, ANGLE)] for each in zmatrix.stiff])
+    is_angle = torch.tensor([[zmatrix.is_angle(each, ANGLE)] for each in zmatrix.stiff], device=target.device)
     stiff.centre.copy_(centre.clamp_max(_STRAIGHTEST).where(is_angle, centre))
     steps = _STEP * torch.cat([identity, -identity], 1)
     points = target.score(torsions.expand(-1, steps.shape[1]), steps)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from openmmfalcon.inference.target import Points, Target
+from openmmfalcon.inference.dynamics import Constraints
+from openmmfalcon.inference.target import Points, Target, random_rows
 from openmmfalcon.inference.walkers import Visits, Walkers
 from openmmfalcon.inference.weights import bennett, overlap
 from openmmfalcon.inference.workers import Workers
@@ -20,6 +22,7 @@ _TILT = 0.5
 # The first group of walkers is kept hotter than the model, so that rare basins are learned from enough points.
 _HEATS = (0.65, 1.0)
 _ROUNDS_BETWEEN_SWAPS = 3
+_WALKERS_FOR_A_FIND = 6
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,18 @@ class Learner:
         self,
         target: Target,
         symmetries: Symmetries,
+        constraints: Constraints,
         torsions: Tensor,
         effort: Effort,
         workers: Workers,
-        generator: torch.Generator,
+        seed: np.random.SeedSequence,
     ) -> None:
         """The walkers start at random columns of `torsions` (d, ·)."""
         self._target, self._effort, self._workers = target, effort, workers
-        seeds = torch.randint(2**62, (len(_HEATS) + 2,), generator=generator).tolist()
-        self._warp_generator, self._stiff_generator, *generators = (torch.Generator().manual_seed(s) for s in seeds)
+        self._warp_generator, self._stiff_generator, *generators = map(target.generator, seed.spawn(len(_HEATS) + 2))
         self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
         self._memory: deque[Visits] = deque(maxlen=2 * len(_HEATS) * effort.remembered_rounds)
-        self._symmetries, self._rounds = symmetries, 0
+        self._symmetries, self._constraints, self._rounds = symmetries, constraints, 0
         self._warp_optimiser = Adam(target.proposal.warp.parameters())
         self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
 
@@ -78,11 +81,13 @@ class Learner:
         self._workers.map(lambda group: group.wander(10, beta), self._groups)
 
     def plant(self, points: Points) -> None:
-        """Move a quarter of the walkers to some of `points`, if there are any."""
-        size = self._effort.group_size
-        for group in self._groups if len(points.log_p) else ():
-            chosen = points.take(torch.randint(len(points.log_p), (size // 4,), generator=group.generator))
-            group.points = Points.join([group.points, chosen]).take(torch.arange(size) + size // 4)
+        """Move walkers to some of `points`: several to each, and at most a quarter of the walkers."""
+        count = min(_WALKERS_FOR_A_FIND * len(points.log_p), self._effort.group_size // 4)
+        for group in self._groups if count else ():
+            chosen = points.take(random_rows(len(points.log_p), count, group.generator))
+            # The oldest make room, so that a second planting spares the first.
+            joined = Points.join([group.points, chosen])
+            group.points = Points._make(field[..., count:] for field in joined)
 
     def plant_torsions(self, torsions: Tensor) -> None:
         """As `plant`, at some of `torsions` (d, ·) with stiff coordinates from the model."""
@@ -95,6 +100,9 @@ class Learner:
         if self._rounds % _ROUNDS_BETWEEN_SWAPS == 0:
             self._workers.map(lambda group: group.swap(self._symmetries), self._groups)
         relax = self._rounds % 2 == 0
+        if not relax:
+            stir = partial(self._groups[-1].stir, self._constraints, self._effort.group_size // 8, beta)
+            self._workers.run(stir)
         moves = (
             partial(group.advance, heat * beta, _TILT, relax) for group, heat in zip(self._groups, _HEATS, strict=True)
         )
@@ -106,13 +114,13 @@ class Learner:
         )
         latest = log_ratios[-2 * self._effort.group_size :]
         log_weights = torch.cat([draws.log_w - draws.log_q for _, draws in pairs])
-        return RoundReport(log_weights, overlap(latest.numpy()))
+        return RoundReport(log_weights, overlap(latest.numpy(force=True)))
 
     def _normalised(self, beta: float) -> tuple[Tensor, Tensor]:
         """The flattened, normalised ln p(θ) and ln(p / q) of all remembered visits."""
         log_p = beta * torch.cat([visits.log_w for visits in self._memory])
         log_q = torch.cat([visits.log_q for visits in self._memory])
-        log_p = (log_p - bennett((log_p - log_q).numpy())).float()
+        log_p = (log_p - bennett((log_p - log_q).numpy(force=True))).float()
         return log_p, log_p - log_q
 
     def _train_warp(self, log_p: Tensor, rate: float, move_knots: bool) -> None:
@@ -121,7 +129,7 @@ class Learner:
         if move_knots:
             warp.place_knots(torsions)
         for _ in range(effort.warp_steps if len(torsions) else 0):
-            rows = torch.randint(len(log_p), (effort.warp_batch,), generator=self._warp_generator)
+            rows = random_rows(len(log_p), effort.warp_batch, self._warp_generator)
             self._warp_optimiser.step(warp_loss(warp, torsions[:, rows], log_p[rows]), rate * effort.warp_rate)
 
     def _train_stiff(self, log_ratios: Tensor, rate: float) -> None:

@@ -17,6 +17,9 @@ from openmmfalcon.molecule.coordinates import Kind
 from openmmfalcon.molecule.molecule import Molecule
 from openmmfalcon.training.record import TrainingRecord
 
+# Raised whenever the check gets stricter, so that a stored model that passed a weaker one is checked again.
+_COVERAGE_CHECK = 2
+
 
 @dataclass
 class BaseModel(ABC):
@@ -50,7 +53,7 @@ class BaseModel(ABC):
                     "the held configuration differ. Leave out `model` to train one for this System."
                 )
             record = TrainingRecord(**fields["record"]) if fields["target"] == target else TrainingRecord()
-            if target is None or swaps:
+            if target is None or swaps or fields.get("coverage_check") != _COVERAGE_CHECK:
                 # The energy may differ unseen, or tell the swapped atoms apart. Only new walkers can show that.
                 record.heavy_shares = None
             return cls._rebuilt(stored, swaps, sites, record, molecule, target)
@@ -63,6 +66,7 @@ class BaseModel(ABC):
             "molecule": self.molecule.identity,
             "signs": [centre.sign for centre in self.molecule.held.centres],
             "target": self.target,
+            "coverage_check": _COVERAGE_CHECK,
             "design": asdict(self.design),
             "record": asdict(self.record),
         }

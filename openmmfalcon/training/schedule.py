@@ -110,7 +110,7 @@ class Schedule:
         self._rounds += 1
         record.rounds += 1
         self._log_weights = [*self._log_weights[1 - _WINDOW :], report.log_weights]
-        self.ess = ess_fraction(torch.cat(self._log_weights).numpy())
+        self.ess = ess_fraction(torch.cat(self._log_weights).numpy(force=True))
         if record.annealed < 1:
             record.annealed = min(1.0, max(record.annealed + 1 / self._annealing_rounds, self._used / _ANNEALED_BY))
         else:

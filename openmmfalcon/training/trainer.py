@@ -8,40 +8,33 @@ from time import monotonic
 import numpy as np
 from torch import Tensor
 
-from openmmfalcon.errors import UnreliableEstimateError
 from openmmfalcon.flow.grids import time_grid
 from openmmfalcon.inference.coverage import Coverage, check_coverage
 from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Target
-from openmmfalcon.inference.workers import Workers, torch_generator
+from openmmfalcon.inference.workers import Workers
 from openmmfalcon.molecule.automorphisms import Symmetries, find_symmetries
-from openmmfalcon.molecule.coordinates import DIHEDRAL, Coordinate, Kind
+from openmmfalcon.training.base_trainer import SECONDS_BETWEEN_CHECKPOINTS, BaseTrainer
 from openmmfalcon.training.flow_stage import choose_steps, train_flow_map
 from openmmfalcon.training.harmonic_start import start_harmonic
 from openmmfalcon.training.learner import Effort, Learner
-from openmmfalcon.training.model import Model
-from openmmfalcon.training.progress import Progress, notify
+from openmmfalcon.training.model import BaseModel
+from openmmfalcon.training.progress import Progress
 from openmmfalcon.training.schedule import Schedule, default_seconds
 
-_SECONDS_BETWEEN_CHECKPOINTS = 20.0
 _LEARNING_SHARE = 0.88
-_REPAIRS = 2
+_MOST_TORSIONS_THAT_CANNOT_FOLD = 7
 
 
-class Trainer:
-    """Improves `model` in place. `checkpoint` is called whenever it is worth storing."""
+class Trainer(BaseTrainer):
+    """Trains the internal architecture."""
 
     def __init__(
-        self,
-        target: Target,
-        model: Model,
-        seed: np.random.SeedSequence,
-        checkpoint: Callable[[], None],
+        self, target: Target, model: BaseModel, seed: np.random.SeedSequence, checkpoint: Callable[[], None]
     ) -> None:
-        self._target, self._molecule, self._record = target, model.molecule, model.record
+        super().__init__(target, model, seed, checkpoint)
         self._zmatrix = model.design.zmatrix
-        self._seed, self._checkpoint = seed, checkpoint
         self._last_check: Coverage | None = None
 
     def train(self, frames: np.ndarray | None = None, time_limit: float | None = None, thorough: bool = True) -> None:
@@ -69,21 +62,6 @@ class Trainer:
                 record.seconds = earlier_seconds + monotonic() - started
                 self._checkpoint()
 
-    def ensure_coverage(self) -> None:
-        """Check coverage unless that is known, and train on while it fails."""
-        for repairs_left in range(_REPAIRS, -1, -1):
-            uncovered = (self._record.heavy_shares or self._check_coverage())[-1]
-            if self._record.is_covered:
-                return
-            if not repairs_left:
-                raise UnreliableEstimateError(
-                    f"Independent walkers find about {uncovered:.0%} of the distribution in states that the model all "
-                    "but never proposes, so its answers would be wrong. Train for longer with train(time_limit=...). "
-                    "If that does not help, the molecule is too flexible for this method."
-                )
-            notify(f"The model all but misses about {uncovered:.0%} of the distribution, so training goes on.")
-            self.train()
-
     @cached_property
     def _effort(self) -> Effort:
         return Effort.for_cost(self._target.scorer.context_seconds)
@@ -91,11 +69,6 @@ class Trainer:
     @cached_property
     def _symmetries(self) -> Symmetries:
         return find_symmetries(self._molecule)
-
-    def _next_seed(self) -> np.random.SeedSequence:
-        # The round count keeps a resumed training from repeating the first one's draws.
-        (child,) = self._seed.spawn(1)
-        return np.random.SeedSequence(child.entropy, spawn_key=(*child.spawn_key, self._record.rounds))
 
     def _learn(self, schedule: Schedule, hints: Tensor | None, workers: Workers, progress: Progress) -> None:
         record, proposal = self._record, self._target.proposal
@@ -105,9 +78,8 @@ class Trainer:
         record.finished, record.steps = False, 1
         record.ess = record.round_trip_error = record.heavy_shares = None
         start, _ = proposal.measure(self._molecule.positions[None])
-        learner = Learner(
-            self._target, self._symmetries, start, self._effort, workers, torch_generator(self._next_seed())
-        )
+        seed, constraints = self._next_seed(), self._molecule.constraints
+        learner = Learner(self._target, self._symmetries, constraints, start, self._effort, workers, seed)
         learner.spread(schedule.beta)
         if self._last_check is not None:
             learner.plant(self._last_check.missed)
@@ -117,12 +89,12 @@ class Trainer:
                 learner.plant_torsions(hints)
                 hints = None
             if schedule.searches:
-                shares, missed = self._search(0)
+                shares, missed = self._search(final=False)
                 schedule.observe_search(shares[-1] > MAX_UNCOVERED)
                 learner.plant(missed)
             schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
             progress.update(schedule.stage, _LEARNING_SHARE * schedule.fraction, schedule.ess)
-            if monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+            if monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
                 self._checkpoint()
                 saved = monotonic()
 
@@ -139,21 +111,19 @@ class Trainer:
         choose_steps(self._target, self._record, size * min(2 + rounds // 5, 60), self._next_seed())
 
     def _check_coverage(self) -> list[float]:
-        # Walkers share the model's coordinates, which are least certain for rings and inverting centres.
-        with_dynamics = any(
-            row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self._zmatrix.soft)
-            for index, row in enumerate(self._zmatrix.rows)
-        )
-        self._last_check = self._search(self._effort.group_size // 3 if with_dynamics else 0)
+        self._last_check = self._search(final=True)
         self._record.heavy_shares = self._last_check.heavy_shares
         self._checkpoint()
         return self._record.heavy_shares
 
-    def _search(self, replicas: int) -> Coverage:
+    def _search(self, final: bool) -> Coverage:
         """The more torsions there are, and the longer training has taken, the more walkers search."""
-        record = self._record
-        hardness = min(max(1, self._target.proposal.n_soft // 7, record.rounds // 200), 6)
-        size = hardness * self._effort.group_size
+        record, n_soft = self._record, self._target.proposal.n_soft
+        hardness = min(max(1, n_soft // 7, record.rounds // 200), 6)
+        size = min(hardness, 3) * self._effort.group_size
+        # Walkers cannot enter a tight fold, and share the model's coordinates, which are least certain for rings.
+        may_fold = n_soft > _MOST_TORSIONS_THAT_CANNOT_FOLD or hardness > 1
+        replicas = size // 3 if may_fold or (final and self._zmatrix.has_rings_or_inversions) else 0
         # Uneven weights need a long pilot to estimate ln Z and the mean energy.
-        pilot = draw(self._target, 10 * min(hardness, 3) * size, time_grid(record.steps), self._next_seed())
+        pilot = draw(self._target, 10 * size, time_grid(record.steps).to(self._target.device), self._next_seed())
         return check_coverage(self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed())
