@@ -9,6 +9,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,12 +18,13 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from openmmfalcon.energy import cuda_driver
+from openmmfalcon.energy.devices import CPU
 
 GPU = torch.device("cuda", 0)
 STREAM = 1234
+WAITING = ("numpy", "item", "tolist", "__bool__", "__int__", "__float__", "unique", "nonzero")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 SHIM = """
@@ -82,7 +84,20 @@ def forget_loaded_kernels():
     cuda_driver._primary_context.cache_clear()
 
 
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        self._device = torch.device(device)
+
+    @property
+    def device(self):
+        return self._device
+
+
 def patch_torch(monkeypatch):
+    monkeypatch.setattr(torch, "Generator", Generator)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": (9, 0)}
     answers |= {"get_device_name": "simulated", "current_stream": SimpleNamespace(cuda_stream=STREAM)}
@@ -90,8 +105,18 @@ def patch_torch(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
 
 
+def storage_of(tensor):
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
 def is_on_gpu(value):
-    return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_gpu", False)
+    return isinstance(value, Tensor) and getattr(storage_of(value), "on_gpu", False)
+
+
+def leaves(items):
+    return [leaf for item in items for leaf in (leaves(item) if isinstance(item, list | tuple) else [item])]
 
 
 class SimulatedTensors(TorchFunctionMode):
@@ -100,28 +125,42 @@ class SimulatedTensors(TorchFunctionMode):
     waits = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        given = tree_leaves((args, kwargs))
-        name, from_gpu = function.__name__, any(map(is_on_gpu, given))
-        if name == "__get__" and function.__self__ is Tensor.device and from_gpu:
+        name, kwargs = function.__name__, kwargs or {}
+        if name == "__get__" and function.__self__ is Tensor.device and is_on_gpu(args[0]):
             return GPU
-        if name in ("_parse_to", "device"):
-            return function(*args, **kwargs or {})
-        named = [torch.device("cpu")] if name == "cpu" else [x for x in given if isinstance(x, torch.device)]
+        if name in ("_parse_to", "device", "_has_compatible_shallow_copy_type", "__set__", "copy_"):
+            return function(*args, **kwargs)
+        given = leaves([*args, *kwargs.values()])
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        named = [CPU] if name == "cpu" else [x for x in given if isinstance(x, torch.device)]
+        if name == "to":  # to the device of any second tensor
+            tensors, named = tensors[:1], named + [GPU if is_on_gpu(x) else CPU for x in tensors[1:]]
+        from_gpu = any(map(is_on_gpu, tensors))
         to_gpu = named[0].type == "cuda" if named else from_gpu
         if from_gpu:
-            assert name not in ("numpy", "__array__"), "NumPy was given a tensor on the GPU"
-            self.waits += not to_gpu or name in ("item", "tolist", "__bool__", "__int__", "__float__", "unique")
-            operands = [args[0], *args[2:]] if name in ("__getitem__", "__setitem__") else given
+            assert name not in ("numpy", "__array__") or kwargs.get("force"), "NumPy was given a GPU's tensor"
+            self.waits += not to_gpu or name in WAITING
+            # A GPU's tensor may have its indices on the CPU.
+            operands = [args[0], *args[2:]] if name in ("__getitem__", "__setitem__") else tensors
             assert all(is_on_gpu(x) for x in operands if isinstance(x, Tensor) and x.ndim), f"{name} mixed devices"
         assert name != "data_ptr" or from_gpu, "a kernel was given a tensor on the CPU"
-        args, kwargs = tree_map(lambda x: torch.device("cpu") if isinstance(x, torch.device) else x, (args, kwargs))
-        result = function(*args, **kwargs or {})
-        if to_gpu != from_gpu:
+        if generator := kwargs.get("generator"):
+            assert (generator.device.type == "cuda") == to_gpu, f"{name} had another device's generator"
+        result = function(
+            *(CPU if isinstance(x, torch.device) else x for x in args),
+            **{key: CPU if isinstance(x, torch.device) else x for key, x in kwargs.items()},
+        )
+        if to_gpu != from_gpu and isinstance(result, Tensor) and (tensors or name == "as_tensor"):
             result = result.clone()
-        for tensor in tree_leaves(result):
-            if to_gpu and isinstance(tensor, Tensor):
-                tensor.untyped_storage().on_gpu = True
+        for tensor in leaves([result]) if to_gpu else ():
+            if isinstance(tensor, Tensor):
+                storage_of(tensor).on_gpu = True
         return result
+
+    def run_thread(self, thread, run=threading.Thread.run):
+        """A mode holds only on the threads that enter it."""
+        with self:
+            run(thread)
 
 
 @pytest.fixture
@@ -130,6 +169,7 @@ def simulated_gpu(monkeypatch):
     patch_torch(monkeypatch)
     forget_loaded_kernels()
     with SimulatedTensors() as tensors:
+        monkeypatch.setattr(threading.Thread, "run", lambda thread: tensors.run_thread(thread))
         yield tensors
     forget_loaded_kernels()
     assert not contexts
@@ -139,4 +179,4 @@ def simulated_gpu(monkeypatch):
 def device(request):
     if request.param == "simulated":
         request.getfixturevalue("simulated_gpu")
-    return torch.device("cpu") if request.param == "cpu" else GPU
+    return CPU if request.param == "cpu" else GPU
