@@ -111,3 +111,7 @@ def test_a_killed_worker_loses_nothing(client, sampler, monkeypatch):
     monkeypatch.setattr(Progress, "update", lambda *_: victims and os.kill(victims.pop(), signal.SIGKILL))
     assert_identical(sampler().sample(5 * N, executor=client), expected)
     assert not victims
+
+
+def test_the_example_runs(run_example):
+    assert "Ensemble of 5,000 conformations" in run_example("cluster_draws.py", 5000, 1)

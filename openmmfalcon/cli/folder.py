@@ -4,7 +4,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -99,6 +99,8 @@ def _follow(futures: dict[Future[Report], str], reports: dict[str, Report | None
 def _report(future: Future[Report]) -> Report:
     try:
         return future.result()
+    except CancelledError:
+        return ended(Status.STOPPED, "The Dask scheduler was lost, or cancelled it. Run the command again.")
     except Exception as error:
         if type(error).__name__ == "KilledWorker":
             return ended(Status.FAILED, "Each Dask worker that took this molecule died. Look in their logs.")
@@ -111,7 +113,9 @@ def _overall(reports: dict[str, Report | None], table: Path) -> Report:
     failed = counts.keys() - {Status.OK, Status.REFUSED}
     status = Status.INCOMPLETE if failed else Status.REFUSED if counts[Status.REFUSED] else Status.OK
     tally = ", ".join(f"{count} {each}" for each, count in counts.most_common())
-    return {"status": status, "message": f"{tally}. The table is {table}.", "table": str(table), "molecules": rows}
+    summary = f"{tally}. The table is {table}."
+    message = "" if status == Status.OK else f"{len(rows) - counts[Status.OK]} of {len(rows)} molecules. See the table."
+    return ended(status, message) | {"table": str(table), "molecules": rows, "summary": summary}
 
 
 def _cores() -> int:

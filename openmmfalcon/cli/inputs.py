@@ -70,6 +70,7 @@ def read_input(files: Sequence[Path], settings: Settings) -> Input:
         topology.setPeriodicBoxVectors(None)
     read = [*files, *copies.originals, *(Path(name) for name in roles.parameters if Path(name).is_file())]
     positions = structure.positions if structure else None
+    source += f", with the coordinates in {structure.file.name}" if structure else ""
     return Input(system, topology, positions, source, surroundings, [*dict.fromkeys(notes)], [*dict.fromkeys(read)])
 
 
@@ -121,7 +122,8 @@ def _from_file(
         if kind is Kind.PSF:
             psf = app.CharmmPsfFile(copies.of(file))
             solvent.refuse_water([atom.residue.resname for atom in psf.atom_list], file)
-            return psf.createSystem(_charmm_parameters(file, parameters, copies), constraints=constraints), psf.topology
+            parameter_set = _charmm_parameters(file, parameters, copies)
+            return psf.createSystem(parameter_set, constraints=constraints, flexibleConstraints=False), psf.topology
         if kind is Kind.PRMTOP:
             return _from_amber(file, settings, copies)
         top = read_gromacs(file, settings.gromacs_include, copies)

@@ -15,7 +15,7 @@ from time import monotonic
 
 from openmmfalcon.cli.files import digest
 from openmmfalcon.cli.outcome import DEBUG_VARIABLE, Report, Status, ended
-from openmmfalcon.cli.output import SUMMARY_JSON
+from openmmfalcon.cli.output import SUMMARY_JSON, remove_stages
 from openmmfalcon.cli.settings import Settings
 
 LOG = "log.txt"
@@ -60,6 +60,9 @@ class Job:
         """Sample the molecule. Setting `stop` ends it early."""
         if missing := [file for file in (*self.files, self.output.parent) if not file.exists()]:
             return ended(Status.FAILED, f"The worker cannot see {missing[0]}. Workers must share this file system.")
+        # A worker may have finished it since it was queued, for a command that was stopped.
+        if report := self.finished_report():
+            return report
         self.output.mkdir(exist_ok=True)
         started = monotonic()
         report = self._supervise(stop or threading.Event())
@@ -89,6 +92,7 @@ class Job:
             report = json.loads(last_line)
             status = report["status"]
         except (ValueError, LookupError, TypeError):
+            remove_stages(self.output)
             status = Status.STOPPED if timed_out or stop.is_set() else Status.FAILED
             report = ended(status, f"Its process {_fate(child.returncode)}. See {LOG}.")
         if timed_out and status == Status.STOPPED:

@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,11 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code. Results go to stdout, and progress and errors to stderr."""
     parser = make_parser()
     arguments = parser.parse_args(argv)
-    if arguments.version:
-        from importlib.metadata import version
-
-        print(f"openmmfalcon {version('openmmfalcon')}")
-        return 0
     if arguments.command is None:
         parser.print_help(sys.stderr)
         return EXIT_CODES[Status.BAD_INPUT]
@@ -44,12 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_cached = settings.cache and settings.model is None
         kept = "Training so far is in the cache, and the next run goes on from it." if is_cached else ""
         report = guarded(partial(_sample, arguments, settings), settings.time_limit, kept)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    elif "summary" in report:
-        print(report["summary"])
-    elif report["status"] == Status.OK:
-        print(report["message"])
+    if text := json.dumps(report, indent=2) if arguments.json else report.get("summary"):
+        encoding = sys.stdout.encoding
+        # The results are written by now, so a narrow encoding or a reader such as `head` is no failure.
+        with suppress(BrokenPipeError):
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if report["status"] != Status.OK:
         print(f"openmmfalcon: {report['status']}: {report['message']}", file=sys.stderr)
     return EXIT_CODES[report["status"]]

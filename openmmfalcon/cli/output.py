@@ -17,6 +17,7 @@ PLOTS = ENERGY_PLOT, CONVERGENCE, RAMACHANDRAN = "energies.png", "convergence.pn
 SUMMARY_TEXT, SUMMARY_JSON = "summary.txt", "summary.json"
 FRAMES = {suffix: f"frames.{suffix}" for suffix in TRAJECTORY_FORMATS}
 PREVIOUS = "previous"
+_STAGE = ".unfinished-"
 # The summary is last, so that where it stands, the rest is complete.
 _RESULTS = (ENSEMBLE, MODEL, *FRAMES.values(), TOPOLOGY, CONFORMERS, *PLOTS, SUMMARY_TEXT, SUMMARY_JSON)
 
@@ -38,11 +39,17 @@ def staging(folder: Path) -> Iterator[Path]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as stage:
+        with tempfile.TemporaryDirectory(prefix=_STAGE, dir=folder) as stage:
             yield Path(stage)
     finally:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def remove_stages(folder: Path) -> None:
+    """Tidy up after a process that was killed."""
+    for stage in folder.glob(f"{_STAGE}*"):
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def written_files(stage: Path) -> list[str]:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from openmmfalcon.cli.outcome import EXIT_CODES, Status
 from openmmfalcon.cli.settings import CONSTRAINTS, SOLVENTS, TRAJECTORY_FORMATS, Settings
+from openmmfalcon.version import __version__
 
 _EPILOGUE = """examples:
   openmmfalcon sample peptide.pdb --forcefield amber14-all.xml --solvent obc2
@@ -42,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=_EPILOGUE,
         formatter_class=layout,
     )
-    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, purpose: str, usage: str) -> argparse.ArgumentParser:

@@ -1,5 +1,6 @@
 """The connection to a Dask scheduler."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ def connected(scheduler: str | None) -> Iterator[Any]:
         yield None
         return
     distributed = import_optional("distributed", "cluster", "--scheduler")
+    # It logs a traceback for a lost connection, which the command reports in a line.
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     is_file = Path(scheduler).is_file()
     if not is_file and ":" not in scheduler:
         raise FalconError(f"{scheduler} is neither a scheduler file nor an address such as tcp://10.0.0.1:8786.")

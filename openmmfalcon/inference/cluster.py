@@ -4,6 +4,7 @@ import io
 import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -68,6 +69,8 @@ def spread(
         raise FalconError(
             "Several Dask workers died in turn on one batch. Look in their logs, and give each at least 2 GB of memory."
         ) from error
+    except CancelledError as error:
+        raise FalconError(f"The Dask scheduler was lost, or the batches were cancelled: {error}") from error
     except ImportError as error:
         raise FalconError(f"A Dask worker lacks a package ({error}). Install the same ones as here.") from error
     finally:
