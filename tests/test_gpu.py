@@ -139,7 +139,7 @@ def assert_same_log_weights_as_on_the_cpu(sampler):
     for device in (GPU, torch.device("cpu")):
         with torch.no_grad():
             positions, log_q, _ = copy.deepcopy(model.proposal).to(device)(noise.to(device), model.times().to(device))
-        log_weights.append((-sampler._scorer.energies(positions) / KT - log_q).cpu())
+        log_weights.append((-sampler._target().scorer.energies(positions) / KT - log_q).cpu())
     on_gpu, on_cpu = log_weights
     weighty = on_cpu > on_cpu.nan_to_num(-torch.inf).quantile(0.9, interpolation="lower") - 5
     assert weighty.sum() > 100

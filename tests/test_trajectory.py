@@ -37,11 +37,12 @@ def test_arrays_quantities_and_trajectories_give_the_same_frames(molecule):
     assert read_frames(frames[0], molecule, limit=10).shape == (1, 22, 3)
 
 
-@pytest.mark.parametrize("name", ["a.dcd", "a.DCD", "a.xtc", "a.trr", "a.PDB", "a.pdb.gz", "a.gro", "é 1.0.xyz"])
+@pytest.mark.parametrize("name", ["a.dcd", "a.DCD", "a.xtc", "a.trr", "a.PDB", "a.pdb.gz", "a.gro", "é 1.0.xyz", "é.dcd"])
 def test_files_are_read(molecule, tmp_path, name):
     frames = numbered(molecule, 4)
-    as_mdtraj(frames, molecule).save(str(tmp_path / name.lower()))
-    path = (tmp_path / name.lower()).rename(tmp_path / name)
+    plain = tmp_path / name.lower().replace("é", "e")
+    as_mdtraj(frames, molecule).save(str(plain))
+    path = plain.rename(tmp_path / name)
     read = read_frames([path, str(path)], molecule, limit=10)
     np.testing.assert_allclose(read, np.concatenate([frames, frames]), atol=1e-3)
 

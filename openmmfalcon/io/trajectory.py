@@ -58,10 +58,9 @@ def _file_chunks(path: Path, molecule: Molecule) -> Iterator[tuple[np.ndarray, n
     has_topology = suffix.lower().removesuffix(".gz") in _FORMATS_WITH_TOPOLOGY
     options = {} if has_topology else {"top": mdtraj.Topology.from_openmm(molecule.topology)}
     with tempfile.TemporaryDirectory() as folder:
-        readable = path
-        if suffix != suffix.lower():  # mdtraj picks its reader by the exact extension.
-            readable = Path(folder, f"frames{suffix.lower()}")
-            readable.symlink_to(path.resolve())
+        # mdtraj picks its reader by the exact extension, and some readers take only ASCII paths.
+        readable = Path(folder, f"frames{suffix.lower()}")
+        readable.symlink_to(path.resolve())
         try:
             for chunk in mdtraj.iterload(str(readable), chunk=_CHUNK, **options):
                 yield chunk.xyz, chunk.unitcell_vectors
