@@ -71,8 +71,11 @@ class Keeper:
         """Train at the user's wish. A first call that asks for nothing more than the cache holds is already met."""
         with self._training() as trainer:
             if self._chosen_by_user or not self.is_trained or (time_limit and thorough) or frames is not None:
-                self._chosen_by_user = False
-                trainer.train(frames, time_limit, thorough)
+                try:
+                    trainer.train(frames, time_limit, thorough)
+                finally:
+                    # Training that was interrupted leaves no ESS. One that was refused leaves the model as it was.
+                    self._chosen_by_user &= self.model.record.ess is not None
         self._chosen_by_user = True
 
     def make_ready(self) -> None:
