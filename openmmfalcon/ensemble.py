@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import openmm
@@ -195,6 +195,51 @@ class Ensemble:
         Wells are distinct if a free energy of `barrier`, by default kT, separates them.
         """
         return find_conformers(self, torsions=torsions, barrier=barrier, merge_mirror_images=merge_mirror_images)
+
+    def reweight(
+        self,
+        system: Any = None,
+        *,
+        temperature: Any = None,
+        refine: bool | Literal["auto"] = "auto",
+        max_energy_calls: int | None = None,
+        bridge_size: int = 4096,
+    ) -> "Ensemble":
+        """This molecule's ensemble under another System, at another temperature, or both.
+
+        The new target is searched for basins that these draws lack. Where it can be reached neither by new weights
+        nor by a bridge, this raises `UnreliableEstimateError`.
+
+        Args:
+            system: A System, Context or Simulation with the same atoms, constraints and held configuration.
+            temperature: The default is that of `system`'s thermostat, or else this ensemble's.
+            refine: False only gives the draws new weights, and True always bridges by SMC, which makes new draws.
+                "auto" bridges where the new weights are too uneven or a basin is missing.
+            max_energy_calls: The most conformations that the new System may score.
+            bridge_size: The number of draws that a bridge makes.
+        """
+        from openmmfalcon.reweighting import reweighted
+
+        return self._offspring(
+            reweighted(self._contents, system, temperature, refine, max_energy_calls, bridge_size, self._rng)
+        )
+
+    def free_energy_change(self, *, reduced: bool = False) -> Estimate:
+        """F of this reweighted ensemble less F of the one that it came from, in kJ/mol.
+
+        The two share draws, so this error is smaller than that of their `free_energy()` values. With `reduced` it is
+        the change in F/kT, a plain number, and only that compares across temperatures.
+        """
+        source = self._contents.source
+        if source is None:
+            raise FalconError("free_energy_change needs the result of reweight, or a merge of such, before resampling.")
+        if source.temperature != self._temperature and not reduced:
+            raise FalconError(
+                f"Free energies at {source.temperature:g} K and {self._temperature:g} K do not compare. "
+                "Pass reduced=True for the change in F/kT."
+            )
+        value, error = self._estimator.free_energy_change(source.log_weights, source.signs)
+        return Estimate(value, error) if reduced else in_kj_per_mol(value, error, self._temperature)
 
     def resample(self, n: int) -> "Ensemble":
         """`n` equally weighted conformations in random order, for tools that know no weights. Some may be copies."""

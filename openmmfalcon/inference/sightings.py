@@ -1,0 +1,140 @@
+"""Checks that reweighted draws hold every basin of their new target, by searches that never see the draws.
+
+The weights cannot show this: a basin that the old target never visited leaves no trace in them. So the searches'
+walkers and the draws are sorted into the same cells, and a cell that holds far more of the walkers counts as missed.
+The cells are ranges of each torsion, and the tails of the new energy and of ln(p_new / p_old). That ratio is large in
+any basin that matters only to the new target, whatever its shape.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from openmmfalcon.inference.landmarks import Landmarks
+from openmmfalcon.inference.passage import Chains, Passage, Places, Reach
+from openmmfalcon.inference.searches import MASS_MARGIN, RELEVANT_ENERGY, annealed, quenched
+from openmmfalcon.inference.target import Points
+from openmmfalcon.inference.walkers import Walkers
+from openmmfalcon.inference.weights import Draws, scaled_weights, systematic_resample
+from openmmfalcon.inference.workers import torch_generator
+from openmmfalcon.model.proposal import Proposal
+from openmmfalcon.molecule.automorphisms import find_symmetries
+from openmmfalcon.molecule.molecule import Molecule
+
+_BINS = 12
+_TAILS = (0.98, 0.998, 1.0)
+_COMPARED_DRAWS = 20_000
+# How many times the draws' share a cell may hold: of walkers near equilibrium, and of those that only show it exists.
+_ROUGHLY, _OUTRIGHT = 10.0, 1000.0
+# A cell with a share of this many effective draws can be empty by chance, or hold too many walkers.
+_CHANCE_DRAWS = 10
+_SETTLING_SWEEPS = 3
+_MOST_ANNEALING_STEPS, _STEPS_OF_DYNAMICS = 65, 2500
+_SCOUTING_BETA, _FEWEST_SCOUTED = 0.2, 1024
+
+
+class Sightings(NamedTuple):
+    """Walkers. `shares` gives the part of the new target that each stands for, from the draws' ln Z and mean of u."""
+
+    places: Places
+    shares: Callable[[float, float], np.ndarray]
+    tolerance: float
+
+
+def calls_of_a_walker(passage: Passage, with_dynamics: bool) -> int:
+    """The most energy calls that `search` takes for each walker."""
+    annealing = _MOST_ANNEALING_STEPS * (passage.new.proposal.n_soft + 6) + _SETTLING_SWEEPS * passage.calls_of_a_sweep
+    return annealing + with_dynamics * _STEPS_OF_DYNAMICS // 3
+
+
+@torch.no_grad()
+def search(
+    passage: Passage, molecule: Molecule, size: int, with_dynamics: bool, seed: np.random.SeedSequence
+) -> list[Sightings]:
+    """Anneal `size` walkers on the new target, and quench a third as many replicas of dynamics."""
+    streams = seed.spawn(3)
+    finds = annealed(passage.new, molecule, find_symmetries(molecule), size, streams[0])
+    walkers = _settled(passage, finds.points, streams[1])
+    mean_energy = float(walkers.u_new.nanmedian())
+
+    def of_walkers(log_z: float, mean_of_draws: float) -> np.ndarray:
+        # A search can end in a shallower funnel than the draws'. Either measure alone could wrongly say so.
+        log_relevance = max(finds.log_mass + MASS_MARGIN - log_z, mean_of_draws - mean_energy)
+        return np.full(size, math.exp(min(0.0, log_relevance)) / size)
+
+    if not with_dynamics:
+        return [Sightings(walkers, of_walkers, _ROUGHLY)]
+    points, _, _, votes = quenched(passage.new, molecule, size // 3, mean_energy + RELEVANT_ENERGY, streams[2])
+    rows = points.log_p.isfinite().nonzero()[:, 0]
+    replicas = passage.place(points.torsions, points.whitened).take(rows)
+
+    def of_replicas(log_z: float, mean_of_draws: float) -> np.ndarray:
+        # The votes are counted from the walkers' mean energy, and the draws may lie deeper.
+        log_votes = votes[rows].log().numpy() + min(mean_of_draws - mean_energy, 0.0) / 2
+        return np.exp(log_votes) * (log_votes > -RELEVANT_ENERGY / 2) / len(votes)
+
+    return [Sightings(walkers, of_walkers, _ROUGHLY), Sightings(replicas, of_replicas, _OUTRIGHT)]
+
+
+@torch.no_grad()
+def scout(
+    passage: Passage, molecule: Molecule, calls: int, log_z_old: float, seed: np.random.SeedSequence
+) -> Sightings:
+    """For a new target too costly to search: so many hot walkers of the old one, each weighted to the new one."""
+    old = passage.old
+    start, _ = old.proposal.measure(molecule.positions[None])
+    walkers = Walkers(old, start, max(calls, _FEWEST_SCOUTED), torch_generator(seed))
+    for _ in range(3):
+        walkers.relax(_SCOUTING_BETA)
+        log_w = walkers.wander(3 * (1 + old.proposal.n_soft), _SCOUTING_BETA).numpy()
+    cooling = (1 - _SCOUTING_BETA) * log_w
+    cooling -= np.logaddexp.reduce(cooling) - math.log(len(cooling))
+    places = passage.place(walkers.points.torsions[:, :calls], walkers.points.whitened[:, :calls])
+    log_masses = cooling[:calls] + places.log_ratios.numpy() + log_z_old - math.log(calls)
+    return Sightings(places, lambda log_z, _: np.exp(np.minimum(log_masses - log_z, 0)), _OUTRIGHT)
+
+
+def missed_share(
+    found: list[Sightings], proposal: Proposal, draws: Draws, log_ratios: np.ndarray, kt: float, ess: float
+) -> float:
+    """How much of the new target, at least, the searches find where `draws` all but are not."""
+    weights = scaled_weights(draws.log_weights)
+    log_z = float(draws.log_weights.max() + np.log(weights.mean()))
+    rows = systematic_resample(weights, _COMPARED_DRAWS, np.random.default_rng(0))
+    torsions, energies = proposal.measure(draws.positions[rows])[0].numpy(), draws.energies[rows] / kt
+    missed = 0.0
+    for places, shares_given, tolerance in found:
+        shares = shares_given(log_z, float(energies.mean()))
+        cells = [
+            *_ranges(places.torsions.numpy(), shares, torsions),
+            *_tails(places.log_ratios.numpy(), shares, log_ratios[rows]),
+            *_tails(-places.u_new.numpy(), shares, -energies),
+        ]
+        missed = max(missed, *(sighted - tolerance * drawn for sighted, drawn in cells))
+    return min(max(missed - _CHANCE_DRAWS / ess, 0.0), 1.0)
+
+
+def _settled(passage: Passage, points: Points, seed: np.random.SeedSequence) -> Places:
+    """Annealing leaves the stiff coordinates too hot."""
+    landmarks = Landmarks([points.torsions], np.random.default_rng(seed))
+    chains = Chains(passage, passage.place(points.torsions, points.whitened), landmarks, seed)
+    for _ in range(_SETTLING_SWEEPS):
+        chains.sweep(1.0, Reach())
+    return chains.places
+
+
+def _ranges(sighted: np.ndarray, shares: np.ndarray, drawn: np.ndarray) -> Iterator[tuple[float, float]]:
+    """The walkers' and the draws' shares of each range of each torsion, from angles (d, ·)."""
+    for of_walkers, of_draws in zip(sighted, drawn, strict=True):
+        walkers = np.histogram(of_walkers, _BINS, (-math.pi, math.pi), weights=shares)[0]
+        yield from zip(walkers, np.histogram(of_draws, _BINS, (-math.pi, math.pi))[0] / len(of_draws), strict=True)
+
+
+def _tails(sighted: np.ndarray, shares: np.ndarray, drawn: np.ndarray) -> Iterator[tuple[float, float]]:
+    """As `_ranges`, above the upper quantiles of one variable in units of kT."""
+    # The margin keeps rounding out where the variable is constant, or has only a few values.
+    for threshold in np.quantile(drawn, _TAILS) + 0.1:
+        yield float(shares[sighted > threshold].sum()), float((drawn > threshold).mean())

@@ -1,0 +1,310 @@
+"""Carries an ensemble over to another target: by new weights where they will do, and otherwise by an SMC bridge."""
+
+import math
+import threading
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from openmmfalcon import arguments
+from openmmfalcon.contents import Contents, Source
+from openmmfalcon.energy.scorer import Scorer
+from openmmfalcon.energy.virtual_sites import VirtualSites
+from openmmfalcon.errors import FalconError, UnreliableEstimateError
+from openmmfalcon.estimate import thermal_energy
+from openmmfalcon.inference import bridge, sightings
+from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS, MAX_UNCOVERED
+from openmmfalcon.inference.estimators import Estimator
+from openmmfalcon.inference.importance import batch_size
+from openmmfalcon.inference.passage import Passage
+from openmmfalcon.inference.target import Target
+from openmmfalcon.inference.thinning import count_families, thin
+from openmmfalcon.inference.weights import Draws
+from openmmfalcon.inference.workers import Workers
+from openmmfalcon.model.designer import design_model
+from openmmfalcon.model.proposal import Proposal
+from openmmfalcon.new_target import NewTarget
+from openmmfalcon.provenance import Provenance
+from openmmfalcon.training.harmonic_start import start_harmonic
+from openmmfalcon.training.learner import Effort
+from openmmfalcon.training.progress import Progress
+
+_FEWEST_CALLS = 200
+# Perceiving the molecule and timing the platforms take at most so many calls, and some for each held torsion's barrier.
+_SETUP_CALLS, _CALLS_OF_A_BARRIER = 16, 4
+_AUDITED, _CALLS_OF_AN_AUDIT = 3, 12
+_FEWEST_WALKERS, _MOST_SCOUTS = 24, 4096
+_POPULATIONS, _FEWEST_PARTICLES, _PILOT_SIZES, _USUAL_STAGES = 64, 256, (32, 512), 12
+# New weights will do if they keep this share of the ESS, or half as many effective draws as a bridge would carry.
+_LEAST_KEPT_ESS = 0.1
+_SWEEPS = (1, 4)
+_REMEDY = "Sample the new target with its own FalconSampler: its free_energy() compares with this ensemble's."
+
+
+class _OutOfCalls(UnreliableEstimateError):
+    pass
+
+
+class _MeteredScorer(Scorer):
+    """Scores at most `left` more conformations."""
+
+    left = math.inf
+    _counting = threading.Lock()
+
+    def energies(self, positions: Tensor, threads: int | None = None, *, exact: bool = True) -> Tensor:
+        self._spend(len(positions))
+        return super().energies(positions, threads, exact=exact)
+
+    def energies_and_forces(
+        self, positions: Tensor, threads: int | None = None, *, exact: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        self._spend(len(positions))
+        return super().energies_and_forces(positions, threads, exact=exact)
+
+    def _spend(self, calls: int) -> None:
+        with self._counting:
+            if calls > self.left:
+                raise _OutOfCalls("The energy calls ran out. Raise max_energy_calls.")
+            self.left -= calls
+
+
+class _Attempt(NamedTuple):
+    """Draws of the new target, the same rows under the old one, and why they cannot be trusted, or None."""
+
+    draws: Draws
+    before: Draws
+    method: str
+    ess: float
+    missed: float
+    problem: str | None
+
+
+def reweighted(
+    old: Contents, system: Any, temperature: Any, refine: Any, calls: Any, bridge_size: Any, rng: np.random.Generator
+) -> Contents:
+    """See `Ensemble.reweight`."""
+    arguments.check_choice(refine, "refine", ("auto", True, False))
+    calls = math.inf if calls is None else arguments.whole_number(calls, "max_energy_calls", _FEWEST_CALLS)
+    bridge_size = arguments.whole_number(bridge_size, "bridge_size", _FEWEST_PARTICLES)
+    if old.parent:
+        raise FalconError(
+            "A resampled ensemble has lost the weights that its free energy rests on. Reweight first, then resample. "
+            "To score fewer draws, pass max_energy_calls."
+        )
+    if old.provenance is None:
+        raise FalconError("This ensemble does not know its System. Reweight one from FalconSampler.sample.")
+    arguments.check_fits_in_memory(2 * bridge_size, old.draws.positions.shape[1])
+    old.estimator().require_sound_weights()
+    new = NewTarget(old, old.provenance, system, temperature)
+    with Progress("Reweighting") as progress:
+        attempt = _Reweighting(old, old.provenance, new, calls, rng, progress).best(refine, bridge_size)
+    missed = max(attempt.missed, old.model.coverage or 0.0, old.model.unseen_share(len(old.draws)))
+    return replace(
+        old,
+        draws=attempt.draws,
+        temperature=new.snapshot.temperature,
+        origin=new.origin,
+        model=replace(old.model, heavy_shares=[missed] * len(HEAVY_WEIGHTS), reweighted=attempt.method),
+        provenance=new.provenance,
+        source=Source(old.origin, old.temperature, attempt.before.log_weights, attempt.before.signs),
+    )
+
+
+class _Reweighting:
+    def __init__(
+        self,
+        old: Contents,
+        known: Provenance,
+        new: NewTarget,
+        calls: float,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> None:
+        self._draws, self._new, self._rng, self._progress = old.draws, new, rng, progress
+        self._seed = np.random.SeedSequence(rng.integers(2**63, size=2).tolist())
+        snapshot = new.snapshot
+        self._scorer = _MeteredScorer(
+            snapshot.system, parameters=snapshot.parameters, positions=known.start, platform=snapshot.platform
+        )
+        self._scorer.left = calls - _SETUP_CALLS - _CALLS_OF_A_BARRIER * len(known.held.torsions)
+        self._design = design_model(new.molecule)
+        proposal = Proposal(self._design, new.molecule, VirtualSites(snapshot.system), torch.Generator())
+        for parameter in proposal.stiff.parameters():
+            parameter.data.zero_()
+        self._old_kt, kt = (thermal_energy(each)._value for each in (old.temperature, snapshot.temperature))
+        target, old_scorer = Target(proposal, self._scorer, kt), self._find_old_scorer(known)
+        self._has_old_system = old_scorer is not None
+        self._passage = Passage(Target(proposal, old_scorer, self._old_kt) if old_scorer else target, target)
+        self._found = self._search()
+
+    def best(self, refine: Any, bridge_size: int) -> _Attempt:
+        """The first attempt that is good, or else the best that can be trusted."""
+        least_of_a_bridge = _FEWEST_PARTICLES * _USUAL_STAGES * self._passage.calls_of_a_sweep
+        may_bridge = refine is not False and self._has_old_system and self._scorer.left > 1.5 * least_of_a_bridge
+        attempts = []
+        if refine is not True:
+            direct = self._direct(self._scorer.left / (5 if may_bridge else 1))
+            enough = min(_LEAST_KEPT_ESS * Estimator(direct.before).ess, bridge_size / 2)
+            if direct.problem is None and direct.ess >= enough:
+                return direct
+            attempts.append(direct)
+        obstacle = None
+        if may_bridge:
+            try:
+                attempts.append(self._bridged(bridge_size))
+            except UnreliableEstimateError as error:
+                obstacle = str(error)
+        elif refine is False:
+            obstacle = "Leave out refine=False to bridge the gap."
+        elif not self._has_old_system:
+            obstacle = "A bridge needs the ensemble's own System, whose code its file lacks or has changed since."
+        else:
+            obstacle = f"A bridge needs a max_energy_calls of about {3 * least_of_a_bridge:,} or more."
+        if sound := [attempt for attempt in attempts if attempt.problem is None]:
+            return max(sound, key=lambda attempt: attempt.ess)
+        reasons = [attempts[-1].problem if attempts else None, obstacle]
+        raise UnreliableEstimateError(" ".join([*filter(None, reasons), _REMEDY]))
+
+    @cached_property
+    def _families(self) -> int:
+        return count_families(self._draws)
+
+    def _find_old_scorer(self, known: Provenance) -> Scorer | None:
+        """One that gives the draws' own energies. A PythonForce may have changed since, or been passed again."""
+        if self._new.keeps_system and known.fingerprint:
+            return self._scorer
+        rows = self._audited_rows(self._draws.log_weights)
+        positions, energies = torch.tensor(self._draws.positions[rows]), self._draws.energies[rows]
+        if self._new.keeps_system or (system := known.usable_system()) is None:
+            scorer: Scorer = self._scorer
+        else:
+            scorer = Scorer(system, parameters=known.parameters, positions=known.start)
+        return scorer if np.allclose(scorer.energies(positions).numpy(), energies, rtol=1e-5, atol=0.05) else None
+
+    def _search(self) -> list[sightings.Sightings]:
+        passage, molecule, zmatrix = self._passage, self._new.molecule, self._design.zmatrix
+        old, new, (seed,) = passage.old, passage.new, self._seed.spawn(1)
+        with_dynamics, allowed = zmatrix.has_rings_or_inversions or len(zmatrix.soft) > 7, self._scorer.left / 3
+        usual = Effort.for_cost(self._scorer.context_seconds).group_size * min(max(1, new.proposal.n_soft // 7), 3)
+        each = sightings.calls_of_a_walker(passage, with_dynamics)
+        size = int(min(usual, allowed / each))
+        if size < _FEWEST_WALKERS and old.scorer is new.scorer:
+            raise FalconError(
+                "The search for missed basins has no cheaper System to run on, and needs a max_energy_calls of about "
+                f"{3 * (_FEWEST_WALKERS + 1) * each:,}."
+            )
+
+        def run() -> list[sightings.Sightings]:
+            curved_by = new.scorer if allowed == math.inf else old.scorer
+            start_harmonic(Target(new.proposal, curved_by, new.kt), zmatrix, molecule.positions)
+            if size >= _FEWEST_WALKERS:
+                return sightings.search(passage, molecule, size, with_dynamics, seed)
+            return [
+                sightings.scout(passage, molecule, int(min(allowed, _MOST_SCOUTS)), Estimator(self._draws).log_z, seed)
+            ]
+
+        self._progress.update("searching for basins", 0.0)
+        with Workers(1) as workers:
+            return workers.run(run)[0]
+
+    def _direct(self, calls: float) -> _Attempt:
+        before, new = self._draws, self._passage.new
+        if self._new.keeps_system:
+            energies, method = before.energies, "directly"
+        else:
+            calls -= _CALLS_OF_AN_AUDIT
+            method = "directly"
+            if calls < len(before):
+                groups = min(int(calls), self._families)
+                before = thin(before, groups, int(calls) // groups, self._rng)
+                method += f", on {len(before):,} of {len(self._draws):,} draws picked by weight"
+            energies = self._energies(before)
+        with np.errstate(invalid="ignore"):
+            log_ratios = before.energies / self._old_kt - energies / new.kt
+        log_ratios[~np.isfinite(log_ratios)] = -np.inf
+        positions = before.positions
+        if self._new.molecule.virtual_sites and not self._new.keeps_system:
+            positions = new.proposal.sites(torch.tensor(positions)).numpy()
+        log_weights = before.log_weights + log_ratios + self._new.log_mass_factors(positions)
+        draws = Draws(positions, energies, log_weights, before.signs, before.families)
+        return self._judged(draws, before, log_ratios if self._has_old_system else np.zeros(len(draws)), method)
+
+    def _energies(self, draws: Draws) -> np.ndarray:
+        """Under the new System, confirmed by its Context. Draws of weight zero get NaN."""
+        rows, energies = np.flatnonzero(draws.log_weights > -np.inf), np.full(len(draws), np.nan)
+        size = batch_size(self._passage.new) * torch.get_num_threads()
+        while True:
+            for start in range(0, len(rows), size):
+                batch = rows[start : start + size]
+                energies[batch] = self._scorer.energies(torch.from_numpy(draws.positions[batch])).numpy()
+                self._progress.update("scoring", (start + size) / len(rows))
+            log_weights = draws.log_weights + draws.energies / self._old_kt - energies / self._passage.new.kt
+            if self._is_confirmed(draws.positions, energies, log_weights):
+                return energies
+
+    def _bridged(self, particles: int) -> _Attempt:
+        passage, (planning, crossing) = self._passage, self._seed.spawn(2)
+        affordable = self._scorer.left / 10 / (_USUAL_STAGES * passage.calls_of_a_sweep)
+        _, pilot = self._start(1, int(np.clip(min(affordable, particles / 8), *_PILOT_SIZES)))
+        self._progress.update("planning a bridge", 0.0)
+        route = bridge.plan(passage, pilot, [each.places for each in self._found], planning)
+        if route is None:
+            raise UnreliableEstimateError(f"The targets are too far apart for a bridge of {bridge.MOST_STAGES} stages.")
+        populations, attempt = min(_POPULATIONS, self._families), None
+        for sweeps in _SWEEPS:
+            each = 1 + (len(route.stages) + bridge.WATCHED_STAGES) * sweeps * passage.calls_of_a_sweep
+            count = min(particles, (self._scorer.left - _CALLS_OF_AN_AUDIT) / each)
+            if count < _FEWEST_PARTICLES:
+                lead = f"{attempt.problem} A slower" if attempt else "The"
+                needed = each * _FEWEST_PARTICLES - int(self._scorer.left)
+                raise _OutOfCalls(f"{lead} bridge needs about {2 * needed:,} more in max_energy_calls.")
+            size = int(count) // populations
+            before, start = self._start(populations, size)
+            while True:
+                result = bridge.cross(
+                    passage, start, size, route, sweeps, crossing, partial(self._progress.update, "bridging")
+                )
+                if self._is_confirmed(result.draws.positions, result.draws.energies, result.draws.log_weights):
+                    break
+            attempt = self._judged(
+                result.draws, before, result.log_ratios, f"by an SMC bridge of {len(route.stages)} stages"
+            )
+            if result.lags:
+                attempt = attempt._replace(problem="The bridge's particles were still moving to new basins at its end.")
+            if attempt.problem is None:
+                break
+        assert attempt is not None
+        return attempt
+
+    def _start(self, populations: int, size: int) -> tuple[Draws, Draws]:
+        """Independent populations of the old draws, and the same with the new masses."""
+        before = thin(self._draws, populations, size, self._rng)
+        return before, replace(before, log_weights=before.log_weights + self._new.log_mass_factors(before.positions))
+
+    def _judged(self, draws: Draws, before: Draws, log_ratios: np.ndarray, method: str) -> _Attempt:
+        estimator, new = Estimator(draws), self._passage.new
+        if estimator.problem is not None:
+            problem = f"Reweighted {method}, the weights are too uneven for any estimate (ESS {estimator.ess:,.0f})."
+            return _Attempt(draws, before, method, estimator.ess, 0.0, problem)
+        missed = sightings.missed_share(self._found, new.proposal, draws, log_ratios, new.kt, estimator.ess)
+        problem = (
+            f"Independent walkers find {missed:.0%} or more of the new target in states that the draws, reweighted "
+            f"{method}, all but miss."
+        )
+        return _Attempt(draws, before, method, estimator.ess, missed, problem if missed > MAX_UNCOVERED else None)
+
+    def _is_confirmed(self, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray) -> bool:
+        """If not, the kernels at fault are not used again."""
+        rows = self._audited_rows(log_weights)
+        return self._scorer.audit(torch.tensor(positions[rows]), torch.tensor(energies[rows]))
+
+    @staticmethod
+    def _audited_rows(log_weights: np.ndarray) -> np.ndarray:
+        """The heaviest few, and the first few that have any weight, which are as random as any."""
+        rows = np.flatnonzero(log_weights > -np.inf)
+        few = min(_AUDITED, len(rows))
+        return np.union1d(rows[:few], rows[np.argpartition(log_weights[rows], -few)[-few:]]) if few else rows
