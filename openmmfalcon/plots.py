@@ -14,7 +14,8 @@ from openmmfalcon.analysis.surface import free_energy_surface
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.estimate import Estimate, split_units, thermal_energy
-from openmmfalcon.inference.estimators import FEWEST_FAMILIES, ResampledEstimator
+from openmmfalcon.inference.estimators import ResampledEstimator
+from openmmfalcon.inference.support import FEWEST_FAMILIES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -131,6 +132,9 @@ def _panels(count: int) -> list["Axes"]:
     columns = math.ceil(count / rows)
     side = 3.8 if count == 1 else 3.0
     panels = drawing.new_axes(side * columns + 0.8, side * rows, rows, columns)
+    for n, panel in enumerate(panels):
+        panel.xaxis.label.set_visible(n + columns >= count)
+        panel.yaxis.label.set_visible(n % columns == 0)
     for spare in panels[count:]:
         spare.remove()
     return panels[:count]

@@ -29,7 +29,7 @@ def turn(x, topology, atoms, degrees):
     j, k = atoms[1:3]
     steps = np.radians(degrees) - geometry.dihedral(x, atoms)
     matrices = Rotation.from_rotvec(geometry.unit_vectors(x[:, k] - x[:, j]) * steps[:, None]).as_matrix()
-    moving = list(graph.distances(k, avoiding=[j]))
+    moving = [atom for atom, steps in graph.distances(k).items() if steps < graph.distances(j)[atom]]
     x[:, moving] = (x[:, moving] - x[:, [k]]) @ matrices.transpose(0, 2, 1) + x[:, [k]]
 
 

@@ -7,10 +7,11 @@ import pytest
 from exact import KT, assert_agrees, assert_same, degrees
 from molecules import chain
 from openmm import app, unit
-from rotamers import EVEN, STAGGERED, built, puckered_ring, rotamers, weighted
+from rotamers import EVEN, STAGGERED, built, pick, puckered_ring, rotamers, turn, weighted
 from synthetic_ensembles import carbon_chain, ensemble_of, x_of
 
 from openmmfalcon import Ensemble, FalconError, FalconSampler, UnreliableEstimateError
+from openmmfalcon.molecule.geometry import unit_vectors
 
 PENTANE = {(0, 1, 2, 3): STAGGERED, (1, 2, 3, 4): STAGGERED}
 
@@ -58,7 +59,6 @@ CASES = {
         [(0.6, 1), (0.2, 1), (0.2, 1)],
     ),
     "a hydroxyl counts": ("CCO", {(0, 1, 2, 8): STAGGERED}, [(0.6, 1), (0.4, 2)], [(0.6, 1), (0.2, 1), (0.2, 1)]),
-    "a torsion across a triple bond": ("ClCC#CCCl", {}, [(1, 1)], [(1, 1)]),
     "a restraint breaks the mirror": (
         "CCCC",
         {(0, 1, 2, 3): {180: 0.3, 60: 0.65, -60: 0.05}},
@@ -91,6 +91,17 @@ def test_inverting_an_amino_group_only_relabels_its_hydrogens():
     assert_states(ensemble.conformers(), [(0.6, 2), (0.4, 4)])
 
 
+def test_a_torsion_reaches_across_a_triple_bond():
+    molecule = built("ClCC#CCCl")
+    x = np.tile(molecule[2], (2000, 1, 1))
+    rng = np.random.default_rng(0)
+    wells, log_weights = pick(rng, STAGGERED, 2000)
+    turn(x, molecule[1], (0, 1, 4, 5), rng.normal(wells, 12))
+    table = weighted(rng, x, log_weights, molecule[1]).conformers()
+    assert list(table.atoms.values()) == [(0, 1, 4, 5)]
+    assert_states(table, [(0.6, 1), (0.4, 2)])
+
+
 def test_chairs_and_twist_boats():
     chairs = {(3, 0.057, phase): 0.45 for phase in (0, 180)}
     table = puckered_ring(6, chairs | {(2, 0.078, 30 + 60 * n): 0.1 / 6 for n in range(6)}).conformers()
@@ -116,6 +127,24 @@ def test_chairs_and_twist_boats():
 )
 def test_rings_with_one_oxygen(size, shapes, expected):
     assert_states(puckered_ring(size, shapes, first=app.element.oxygen).conformers(), expected)
+
+
+def test_a_chair_says_whether_its_substituent_is_axial():
+    ring = puckered_ring(6, {(3, 0.057, 0): 0.8, (3, 0.057, 180): 0.2})
+    # The methyl group stays above the ring, so it is axial where its carbon is up.
+    x = ring.positions._value
+    outwards = x[:, 0] - (x[:, 1] + x[:, 5]) / 2
+    normal = unit_vectors(np.cross(x[:, 1] - x[:, 0], x[:, 5] - x[:, 0]))
+    methyl = x[:, 0] + 0.153 * (0.58 * unit_vectors(outwards) + 0.81 * normal)
+    topology, atoms = ring.topology, list(ring.topology.atoms())
+    topology.addBond(atoms[0], topology.addAtom("CM", app.element.carbon, atoms[0].residue))
+    ensemble = weighted(np.random.default_rng(0), np.hstack([x, methyl[:, None]]), ring.log_weights, topology)
+    table = ensemble.conformers()
+    assert_states(table, [(0.8, 1), (0.2, 1)])
+    assert [state.geometry["ring C0-C1-C2-C3-C4-C5"] for state in table] == [
+        "chair +-+-+-, CM ax",
+        "chair -+-+-+, CM eq",
+    ]
 
 
 def test_noise_and_shallow_dips_make_no_wells():

@@ -138,7 +138,7 @@ def test_unsound_weights_are_refused():
     [
         (lambda x: {"x": x[:-1]}, "one real number for each draw"),
         (lambda x: {"x": np.where(x > 2, np.nan, x)}, "NaN"),
-        (lambda x: {"x": 0 * x}, "no range"),
+        (lambda x: {"x": 0 * x + 0.5}, "no range"),
         (lambda x: {"x": 90 * x, "periodic": True}, "periodic=360"),
         (lambda x: {"x": x * unit.nanometer, "periodic": True}, "not an angle"),
         (lambda x: {"x": x, "periodic": -1}, "positive period"),

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 MOST_BINS = 4_000_000
 _BINS_FOR_ONE_DRAW = {1: 1.6, 2: 2.5}
 _MOST_DEFAULT_BINS = {1: 120, 2: 72}
-# These divide a turn into whole degrees, with an edge at zero.
-_PERIODIC_COUNTS = (6, 8, 12, 18, 24, 36, 40, 60, 72, 90, 120)
+# These divide a turn into round numbers of degrees, with an edge at zero.
+_PERIODIC_COUNTS = (6, 8, 12, 18, 24, 36, 40, 48, 60, 72, 90, 120)
 # Effective draws beyond each end of a default range: too few to support a bin.
 _LEFT_OUT = 5
 _RANGE_SAMPLE = 200_000
@@ -67,7 +67,7 @@ def bin_variable(
             raise FalconError(f"The edges of {name} fix its range. Give edges or a range, not both.")
         edges = _ascending(bins, units, f"The edges of {name}")
     else:
-        edges = _even_edges(ensemble, values, array.dtype.kind != "f", bins, limits, period, units, name, dimensions)
+        edges = _even_edges(ensemble, values, bins, limits, period, units, name, dimensions)
     if period is not None and edges[-1] - edges[0] > _SLACK * period:
         raise FalconError(f"The bins of {name} span {edges[-1] - edges[0]:g}, more than its period of {period:g}.")
     axis = Axis(edges, units, period)
@@ -77,7 +77,6 @@ def bin_variable(
 def _even_edges(
     ensemble: "Ensemble",
     values: np.ndarray,
-    is_whole: bool,
     bins: Any,
     limits: Any,
     period: float | None,
@@ -99,7 +98,7 @@ def _even_edges(
         count = arguments.whole_number(bins, f"The number of bins of {name}")
         if count > MOST_BINS:
             raise FalconError(f"{count:,} bins are more than the limit of {MOST_BINS:,}. Use fewer.")
-    elif is_whole and period is None:
+    elif period is None and math.ceil(low) <= high and (values == values.round()).all():
         # Bins that held unequal numbers of whole values would show ripples that are not there.
         width = math.ceil((high - low + 1) / _MOST_DEFAULT_BINS[dimensions])
         return np.arange(math.ceil(low) - 0.5, math.floor(high) + 0.5 + width, width)

@@ -51,21 +51,23 @@ def find_conformers(
     rank[states] = np.arange(len(states))
     listed = cells.wells[:, rank[state_of_cell] >= 0]
     columns = {n: split.motion for n, split in enumerate(splits) if listed[n].min() < listed[n].max()}
-    conformers = []
-    for cell, (population, free_energy) in zip(cells.shown(state_of_cell)[states], estimates, strict=True):
-        peak, row = cells.peak(cell)
-        frame = ensemble._draws.positions[row].copy()
-        conformers.append(
-            Conformer(
-                population=population,
-                free_energy=free_energy,
-                geometry={motion.name: motion.describe(peak[n], frame) for n, motion in columns.items()},
-                copies=int(copies[cell]) * (2 if is_pair[cell] else 1),
-                mirror_pair=bool(is_pair[cell]),
-                draw=row,
-                positions=unit.Quantity(frame, unit.nanometer),
-            )
+    shown = cells.shown(state_of_cell)[states]
+    peaks, rows = zip(*map(cells.peak, shown), strict=True)
+    frames = ensemble._draws.positions[list(rows)]
+    shapes = {
+        motion.name: motion.describe(np.array([peak[n] for peak in peaks]), frames) for n, motion in columns.items()
+    }
+    conformers = [
+        Conformer(
+            *estimates[n],
+            geometry={name: column[n] for name, column in shapes.items()},
+            copies=int(copies[cell]) * (2 if is_pair[cell] else 1),
+            mirror_pair=bool(is_pair[cell]),
+            draw=rows[n],
+            positions=unit.Quantity(frames[n], unit.nanometer),
         )
+        for n, cell in enumerate(shown)
+    ]
     atoms = {motion.name: motion.atoms for motion in columns.values()}
     return ConformerTable(tuple(conformers), _pooled(ensemble, rank[labels]), rank[labels], atoms, ensemble.topology)
 
@@ -113,9 +115,8 @@ def _find_wells(ensemble: "Ensemble", motions: Iterable[Motion], symmetries: Sym
         images = images_of(motion, symmetries)[0]
         coordinates = np.hstack([motion.coordinates(ensemble._draws.positions, rows, *image) for image in images])
         # Copies are not new draws, so they are given no credit for reducing the noise.
-        wells = Wells(
-            coordinates, *(np.tile(each / len(images), len(images)) for each in (weights, variances)), barrier
-        )
+        copies = len(images)
+        wells = Wells(coordinates, np.tile(weights / copies, copies), np.tile(variances / copies, copies), barrier)
         if wells.count > 1:
             splits.append(Split(motion, wells, rng.integers(2**64, size=wells.count, dtype=np.uint64)))
     return splits

@@ -9,6 +9,7 @@ from openmm import unit
 from openmmfalcon import arguments
 from openmmfalcon.analysis.binning import Axis
 from openmmfalcon.errors import FalconError
+from openmmfalcon.inference.support import Z95
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 FREE_ENERGY = "Free energy (kJ/mol)"
 # Names from the user's files must not be read as formulas.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_Z95 = 1.96
 
 
 def new_axes(width: float = 4.8, height: float = 3.4, rows: int = 1, columns: int = 1) -> list["Axes"]:
@@ -37,13 +37,13 @@ def axes_for_curves(ax: "Axes | None") -> "Axes":
 
 def draw_band(ax: "Axes", x: np.ndarray, value: np.ndarray, error: np.ndarray, **style: Any) -> None:
     """A curve in the axes' next colour, and its 95% interval. NaN leaves a gap."""
-    (line,) = ax.plot(x, value, **({"linewidth": 1.4} | style))
-    ax.fill_between(x, value - _Z95 * error, value + _Z95 * error, color=line.get_color(), alpha=0.25, linewidth=0)
+    (line,) = ax.plot(x, value, linewidth=1.4, **style)
+    ax.fill_between(x, value - Z95 * error, value + Z95 * error, color=line.get_color(), alpha=0.25, linewidth=0)
     # A point with a gap on each side has neither line nor band.
     known = np.pad(~np.isnan(value), 1)
     alone = known[1:-1] & ~known[:-2] & ~known[2:]
     if alone.any():
-        ax.errorbar(x[alone], value[alone], _Z95 * error[alone], fmt=".", color=line.get_color(), linewidth=1)
+        ax.errorbar(x[alone], value[alone], Z95 * error[alone], fmt=".", color=line.get_color(), linewidth=1)
 
 
 def labelled(name: str, units: unit.Unit | None) -> str:

@@ -16,7 +16,9 @@ from openmmfalcon.molecule.stereo import axis_pivots
 # Radians for a puckering amplitude of one bond length. A chair is then at 100°, and the largest pucker within a turn.
 _PUCKER_SCALE = 1.5 * math.pi
 _FLAT_TORSION = math.radians(12)
-_CHAIR_LATITUDE, _BOAT_LATITUDE = math.radians(65), math.radians(22)
+# From the equator of Cremer and Pople's sphere.
+_SIX_RING_SHAPES, _SIX_RING_LATITUDES = np.array(["twist-boat", "half-chair", "chair"]), np.radians([22, 65])
+_AXIAL = math.cos(math.radians(45))
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ class Torsion:
         angles = hand * dihedrals(positions, rows, atoms)
         return (np.cos(angles) + 1j * np.sin(angles))[None]
 
-    def describe(self, peak: np.ndarray, frame: np.ndarray) -> float | str:
-        """The angle at a state's peak, in degrees."""
-        return math.degrees(np.angle(peak[0]))
+    def describe(self, peaks: np.ndarray, frames: np.ndarray) -> list[float]:
+        """The angle in degrees at each state's peak, from their (S, 1) coordinates."""
+        return np.degrees(np.angle(peaks[:, 0])).tolist()
 
 
 @dataclass(frozen=True)
@@ -59,22 +61,21 @@ class Pucker:
         amplitudes = [modes[-1].real] * (size % 2 == 0) + [abs(mode) for mode in turning if size > 6]
         return np.array([np.exp(1j * amplitude) for amplitude in amplitudes] + turning, dtype=np.complex64)
 
-    def describe(self, peak: np.ndarray, frame: np.ndarray) -> float | str:
-        """The shape of the ring in a typical `frame`, and the signs of its torsions from its first bond on."""
-        ring, size = frame[list(self.atoms)], len(self.atoms)
-        torsions = geometry.dihedral(ring[(np.arange(size)[:, None] + np.arange(-1, 3)) % size], range(4))
-        signs = "".join("0" if abs(angle) < _FLAT_TORSION else "+" if angle > 0 else "-" for angle in torsions)
+    def describe(self, peaks: np.ndarray, frames: np.ndarray) -> list[str]:
+        """The ring's shape in each state's typical frame, with the signs of its torsions from its first bond on."""
+        rings, size = frames[:, self.atoms], len(self.atoms)
+        torsions = geometry.dihedral(rings[:, (np.arange(size)[:, None] + np.arange(-1, 3)) % size], range(4))
+        signs = map("".join, np.array(list("-0+"))[np.digitize(torsions, [-_FLAT_TORSION, _FLAT_TORSION])])
         if size != 6:
-            return f"pucker {signs}"
-        modes, normal = _pucker_modes(ring[None])
-        latitude = math.atan2(abs(modes[1, 0]), abs(modes[0, 0]))
-        if latitude < _CHAIR_LATITUDE:
-            return f"{'twist-boat' if latitude < _BOAT_LATITUDE else 'half-chair'} {signs}"
-        places = [
-            f"{name} {'ax' if abs(geometry.unit_vectors(frame[atom] - frame[root]) @ normal[0]) > 0.7 else 'eq'}"
-            for name, root, atom in self.substituents
-        ]
-        return ", ".join([f"chair {signs}", *places])
+            return [f"pucker {each}" for each in signs]
+        modes, normals = _pucker_modes(rings)
+        shapes = _SIX_RING_SHAPES[np.digitize(np.arctan2(abs(modes[1]), abs(modes[0])), _SIX_RING_LATITUDES)]
+        texts = [f"{shape} {each}" for shape, each in zip(shapes, signs, strict=True)]
+        for name, root, atom in self.substituents:
+            uprightness = abs((geometry.unit_vectors(frames[:, atom] - frames[:, root]) * normals).sum(1))
+            for n in np.flatnonzero(shapes == "chair"):
+                texts[n] += f", {name} {'ax' if uprightness[n] > _AXIAL else 'eq'}"
+        return texts
 
 
 Motion = Torsion | Pucker

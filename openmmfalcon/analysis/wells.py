@@ -11,6 +11,8 @@ _SIGNIFICANCE = 3.0
 _GAP = 4.0
 # ⟨|z|⟩² / ⟨|z|²⟩ is at most π/4 for any Gaussian about zero, whose phase says nothing about wells.
 _STEADY_AMPLITUDE = 0.83
+# A ring's mode below this, about 0.015 nm, only bends the shape that its other modes give it.
+_SMALLEST_AMPLITUDE = 0.45
 _KERNEL = np.exp((np.cos(math.tau / _BINS * (np.arange(_BINS) - np.arange(_BINS)[:, None])) - 1) / _SMOOTHING**2)
 
 
@@ -32,7 +34,8 @@ class Wells:
                 inside = labels == label
                 w, size = weights[inside], abs(z[inside])
                 arcs = np.zeros(_BINS, dtype=np.intp)
-                if (w @ size) ** 2 > _STEADY_AMPLITUDE * w.sum() * (w @ size**2):
+                is_steady = (w @ size) ** 2 > _STEADY_AMPLITUDE * w.sum() * (w @ size**2)
+                if is_steady and w @ size > _SMALLEST_AMPLITUDE * w.sum():
                     density = _KERNEL @ np.bincount(bins[inside], w, _BINS)
                     variance = _KERNEL**2 @ np.bincount(bins[inside], variances[inside], _BINS)
                     arcs = _arcs(density, variance, barrier, lightest=variances.sum() / 2)

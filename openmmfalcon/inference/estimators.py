@@ -11,76 +11,31 @@ and the rest. Each side needs enough effective draws and a tail that hides littl
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.inference.diagnostics import MAX_UNCOVERED, fit_tail
+from openmmfalcon.inference.support import (
+    FEWEST_DRAWS,
+    FEWEST_FAMILIES,
+    REMEDY,
+    SIDE,
+    STATE,
+    WHOLE,
+    Z95,
+    Standard,
+    Support,
+    judge,
+    widened,
+)
 from openmmfalcon.inference.weights import Draws, effective_count, scaled_weights
-
-FEWEST_DRAWS = 20
-FEWEST_FAMILIES = 5
-# Beyond this Pareto index a sum converges too slowly for any practical number of draws.
-MAX_TAIL_INDEX = 0.7
-# What a tail may hide, as a share of its sum: with an index above that limit, and with any index.
-HARMLESS_UNSEEN_SHARE = 0.03
-MAX_UNSEEN_SHARE = 0.3
 
 # What single precision in the model and the kernels may add to ln Z. It shows only where the model is all but exact.
 _ROUNDING = 2e-4
-_Z95 = 1.96
 _PROBE_DISTANCES = 8
-_REMEDY = "Draw more samples, train for longer, or sample with refine=True."
-
-
-@dataclass(frozen=True)
-class _Standard:
-    """What a sum of weighted terms is held to.
-
-    Attributes:
-        fewest: effective draws.
-        depth: terms in the tail fit, at least, where there are enough.
-        leeway: standard errors by which the tail index may pass its limit.
-    """
-
-    fewest: int
-    depth: int
-    leeway: float
-
-
-# A heavy tail overall means a region that the model all but misses, which can bias any estimate.
-_WHOLE = _Standard(FEWEST_DRAWS, depth=80, leeway=-1)
-_STATE = replace(_WHOLE, leeway=1)
-# One side of a continuous variable's mean has about a third of the effective draws. Its terms reach down to zero,
-# so that their bulk can pass for a heavy tail, and only what the tail may hide is judged.
-_SIDE = _Standard(FEWEST_DRAWS // 2, depth=0, leeway=math.inf)
-
-
-@dataclass(frozen=True)
-class _Support:
-    """What a sum of weighted terms rests on.
-
-    Attributes:
-        total: the sum.
-        families: the effective number of independent families in it.
-        unseen: what its tail may hide.
-        problem: why it cannot be trusted, or None.
-    """
-
-    total: float
-    families: float
-    unseen: float
-    problem: str | None
-
-    def require(self) -> None:
-        if self.problem is not None:
-            raise UnreliableEstimateError(self.problem)
-
-    def acting_by(self, slope: float) -> "_Support":
-        """With `unseen` in the units of an estimate that changes with the sum at this slope."""
-        return replace(self, unseen=self.unseen * slope)
 
 
 class Estimator:
@@ -101,7 +56,7 @@ class Estimator:
     def weights(self) -> np.ndarray:
         """(n,) signed weights that sum to 1."""
         if self._scaled_total <= 0:
-            raise UnreliableEstimateError(f"The weights are all zero, or their sum is not positive. {_REMEDY}")
+            raise UnreliableEstimateError(f"The weights are all zero, or their sum is not positive. {REMEDY}")
         return self._weights
 
     @property
@@ -117,13 +72,13 @@ class Estimator:
         if self._overall.problem is None and self._unseen_share > limit:
             return (
                 f"Independent walkers find about {self._unseen_share:.0%} of the distribution in states that so few "
-                f"draws are unlikely to visit. {_REMEDY}"
+                f"draws are unlikely to visit. {REMEDY}"
             )
         return self._overall.problem
 
     @property
     def tail_index(self) -> float:
-        return fit_tail(self._by_family(self._weights), _WHOLE.depth).index
+        return fit_tail(self._by_family(self._weights), WHOLE.depth).index
 
     @cached_property
     def ess(self) -> float:
@@ -177,6 +132,13 @@ class Estimator:
         self.require_sound_weights()
         return -self.log_z, math.hypot(self._error(self._weights - 1 / len(self._weights), [self._overall]), _ROUNDING)
 
+    def free_energy_change(self, log_weights: np.ndarray, signs: np.ndarray) -> tuple[float, float]:
+        """−ln(Z / Z₀) and its error, where the same draws estimate Z₀ with these (n,) weights."""
+        self.require_sound_weights()
+        before = Estimator(replace(self._draws, log_weights=log_weights, signs=signs))
+        error = self._error(self._weights - before.weights, [self._overall])
+        return before.log_z - self.log_z, math.hypot(error, _ROUNDING)
+
     def partition(
         self, labels: np.ndarray, count: int, reference: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -203,12 +165,12 @@ class Estimator:
             if self._families is not None:
                 families, members = np.unique(self._families[rows], return_inverse=True)
                 sums = np.bincount(members, terms)
-            state = self._judge(terms, sums, "A state", _STATE)
+            state = judge(terms, sums, self._family_count, "A state", STATE)
             if state.problem is None:
                 # Σ (sums / p − base_shares)², without visiting the families that the state has no draw of.
                 variance = max(base_squares + (sums / p) @ (sums / p - 2 * base_shares[families]), 0.0)
                 slope = (1 - p) / p if reference is None else 1 / p
-                errors[label] = _widened(variance, [state.acting_by(slope), base.acting_by(1 / base.total)])
+                errors[label] = widened(variance, [state.acting_by(slope), base.acting_by(1 / base.total)])
         return populations, errors
 
     def deviations(self, values: np.ndarray) -> np.ndarray | None:
@@ -250,53 +212,31 @@ class Estimator:
         outside.require()
         return p, self._error(terms, [inside.acting_by(1 - p), outside.acting_by(p)])
 
-    def _is_negligible(self, state: _Support) -> bool:
+    def _is_negligible(self, state: Support) -> bool:
         return state.problem is not None and abs(state.total) * self.ess < FEWEST_DRAWS
 
     @property
     def unvisited_error(self) -> float:
         """A region that no draw visits holds less than 3 / ESS, with 95% confidence."""
-        return 3 / self.ess / _Z95
+        return 3 / self.ess / Z95
 
     @cached_property
-    def _overall(self) -> _Support:
-        return self._support(self._weights, "The ensemble", _WHOLE)
+    def _overall(self) -> Support:
+        return self._support(self._weights, "The ensemble", WHOLE)
 
-    def _sides(self, deviations: np.ndarray, subject: str) -> list[_Support]:
+    def _sides(self, deviations: np.ndarray, subject: str) -> list[Support]:
         sides = []
         for direction, name in ((1, "upper"), (-1, "lower")):
             terms = self._weights * np.maximum(direction * deviations, 0)
-            sides.append(self._support(terms, f"The {name} side of {subject}", _SIDE))
+            sides.append(self._support(terms, f"The {name} side of {subject}", SIDE))
             sides[-1].require()
         return sides
 
-    def _support(self, terms: np.ndarray, subject: str, standard: _Standard = _STATE) -> _Support:
-        return self._judge(terms, self._by_family(terms), subject, standard)
+    def _support(self, terms: np.ndarray, subject: str, standard: Standard = STATE) -> Support:
+        return judge(terms, self._by_family(terms), self._family_count, subject, standard)
 
-    def _judge(self, terms: np.ndarray, sums: np.ndarray, subject: str, standard: _Standard) -> _Support:
-        """`sums` are the terms added up by family. Zeros may be left out of both."""
-        total, families, tail = float(sums.sum()), effective_count(sums), fit_tail(sums, standard.depth)
-        draws = families if self._families is None else effective_count(terms)
-        # Where there are few families each is a whole population, and a quarter of them will do.
-        fewest_families = min(standard.fewest, max(FEWEST_FAMILIES, self._family_count // 4))
-        heavy = tail.index > MAX_TAIL_INDEX + standard.leeway * tail.index_error
-        if not terms.any():
-            flaw = "holds no draw with any weight"
-        elif round(draws, 6) < standard.fewest:
-            flaw = f"rests on {draws:.1f} effective draws, and an error bar needs {standard.fewest}"
-        elif round(families, 6) < fewest_families:
-            flaw = (
-                f"rests on {families:.1f} independent draws or SMC populations (copies count once), "
-                f"and an error bar needs {fewest_families}"
-            )
-        elif tail.unseen > (HARMLESS_UNSEEN_SHARE if heavy else MAX_UNSEEN_SHARE) * total:
-            flaw = f"has a heavy tail (Pareto index {tail.index:.2f}): draws too rare to have been seen would move it"
-        else:
-            return _Support(total, families, tail.unseen, None)
-        return _Support(total, families, tail.unseen, f"{subject} {flaw}. {_REMEDY}")
-
-    def _error(self, terms: np.ndarray, sides: list[_Support]) -> float:
-        return _widened(self._variance(terms), sides)
+    def _error(self, terms: np.ndarray, sides: list[Support]) -> float:
+        return widened(self._variance(terms), sides)
 
     def _variance(self, terms: np.ndarray) -> float:
         sums = self._by_family(terms)
@@ -357,14 +297,6 @@ class ResampledEstimator(Estimator):
         if self._free_energy is None:
             raise UnreliableEstimateError(self.problem)
         return self._free_energy
-
-
-def _widened(variance: float, sides: list[_Support]) -> float:
-    """The standard error, widened so that ± 1.96 errors is a 95% interval."""
-    degrees = min(side.families for side in sides) - 1
-    # Bessel's correction, and the first term of Student's quantile over the normal one.
-    widening = math.sqrt(1 + 1 / degrees) * (1 + (_Z95**2 + 1) / (4 * degrees))
-    return math.hypot(widening * math.sqrt(variance), *(side.unseen for side in sides))
 
 
 def _groups(labels: np.ndarray, count: int, fewest: int) -> Iterator[tuple[int, np.ndarray]]:
