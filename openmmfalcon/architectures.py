@@ -20,7 +20,7 @@ from openmmfalcon.training.model import BaseModel, Model
 
 # So few atoms do not need the paper's network, and a small one trains on a CPU.
 _MOST_ATOMS_FOR_SMALL = 5
-_SMALL = {"width": 32, "blocks": 3, "heads": 2, "conditioning": 32, "learning_rate": 5e-3, "iterations": 6000}
+_SMALL_SIZES = {"width": 32, "blocks": 3, "heads": 2, "conditioning": 32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ class ModelMaker:
     def __init__(self, architecture: Architecture, molecule: Molecule, sites: nn.Module, target: str | None) -> None:
         self._is_cartesian = architecture != "internal"
         self._given = _given(architecture) if isinstance(architecture, Cartesian) else {}
-        self._settings = (_SMALL if len(molecule.atoms) <= _MOST_ATOMS_FOR_SMALL else {}) | self._given
+        self._settings = _defaults(len(molecule.atoms), self._given.get("width")) | self._given
         self._molecule, self._sites, self._target = molecule, sites, target
 
     @property
@@ -107,6 +107,15 @@ class ModelMaker:
                 )
         model.recipe = replace(model.recipe, **_among(self._given, Recipe))
         return model
+
+
+def _defaults(n_atoms: int, width: int | None) -> dict[str, Any]:
+    """Those that are not the paper's. A wider network needs a lower learning rate."""
+    if n_atoms > _MOST_ATOMS_FOR_SMALL:
+        return {}
+    rate = 1e-2 * min(1.0, _SMALL_SIZES["width"] / (width or 1))
+    iterations = 1500 * max(1, n_atoms - 2)
+    return _SMALL_SIZES | {"objective": "additive", "learning_rate": rate, "batch_size": 128, "iterations": iterations}
 
 
 def _given(options: Cartesian) -> dict[str, Any]:

@@ -41,10 +41,9 @@ def normalise(h: Tensor) -> Tensor:
 
 def carry_through_norm(h: Tensor, tangents: Tensor) -> Tensor:
     """The Jacobian of `normalise` removes the parts along 1 and along its result. It is symmetric."""
-    variance, mean = torch.var_mean(h, 2, correction=0, keepdim=True)
-    gain = (variance + 1e-6).rsqrt()
-    removed = torch.stack([torch.ones_like(h), (h - mean) * gain], 2)
-    parts = tangents @ removed.transpose(2, 3)
+    normal, _, gain = torch.native_layer_norm(h, [h.shape[2]], None, None, 1e-6)
+    removed = torch.stack([torch.ones_like(h), normal], 2)
+    parts = (removed @ tangents.transpose(2, 3)).transpose(2, 3)
     return (parts @ (removed / -h.shape[2])).add_(tangents).mul_(gain[:, :, None])
 
 
@@ -99,38 +98,55 @@ class Block(nn.Module):
         """The tangents (B, N, D, 3W) of queries, keys and values. Each token's depend on that token's alone."""
         return self.project.carry(carry_through_norm(visit.entering, tangents).mul_(visit.gains[:, :, 1:2]))
 
-    def carry_through_attention(self, visit: Visit, projected: Tensor) -> Tensor:
-        """The tangents of the heads' outputs, from those of `carry_to_attention`. Only here do the tokens mix."""
-        batch, tokens, directions = projected.shape[:3]
-        split = projected.unflatten(3, [3, self.heads, -1]).permute(3, 0, 4, 1, 2, 5).contiguous()
-        query, key, value = split.flatten(1, 2).unbind()
-        attention = visit.attention.flatten(0, 1)
-        by_query = query.flatten(1, 2) @ (visit.key * self.query_scale).flatten(0, 1).transpose(1, 2)
-        by_key = key.flatten(1, 2) @ visit.query.flatten(0, 1).transpose(1, 2)
-        shape = [-1, tokens, directions, tokens]
-        shares = by_query.view(shape).add_(by_key.view(shape).transpose(1, 3)).mul_(attention[:, :, None])
-        shares.addcmul_(shares.sum(3, keepdim=True), attention[:, :, None], value=-1)
-        mixed = (attention @ value.flatten(2)).view(batch * self.heads, tokens * directions, -1)
-        mixed.baddbmm_(shares.flatten(1, 2), visit.value.flatten(0, 1))
-        return mixed.view(batch, self.heads, tokens, directions, -1).permute(0, 2, 3, 1, 4).flatten(3)
-
-    def carry_to_exit(self, visit: Visit, tangents: Tensor, attended: Tensor) -> Tensor:
-        """The tangents of the leaving tokens, from those of the entering ones and of the heads' outputs."""
+    def carry_to_exit(self, visit: Visit, tangents: Tensor, projected: Tensor) -> Tensor:
+        """The tangents of the leaving tokens, from those of the entering ones and of `carry_to_attention`."""
         gains, slopes = visit.gains, _gelu_slope(visit.hidden)[:, :, None]
-        tangents = torch.addcmul(tangents, self.merge.carry(attended), gains[:, :, 2:3])
+        tangents = torch.addcmul(tangents, self.merge.carry(self._attend(visit, projected)), gains[:, :, 2:3])
+        inward = carry_through_norm(visit.middle, tangents).mul_(gains[:, :, 4:5])
         if tangents.shape[2] < 0.7 * tangents.shape[3]:
-            inward = carry_through_norm(visit.middle, tangents).mul_(gains[:, :, 4:5])
             return tangents.addcmul_(self.down.carry(self.up.carry(inward).mul_(slopes)), gains[:, :, 5:6])
         # With this many directions, one W × W matrix for each token costs less than two wide layers.
-        matrices = self.down.carry(self.up.weight.T.contiguous() * slopes).mul_(gains[:, :, 5:6])
-        return tangents.add_(carry_through_norm(visit.middle, tangents).mul_(gains[:, :, 4:5]) @ matrices)
+        matrices = self.down.carry(self.up.weight.T.contiguous() * slopes)
+        return tangents.addcmul_(inward @ matrices, gains[:, :, 5:6])
 
-    def pull_back(self, visit: Visit, covectors: Tensor) -> tuple[Tensor, Tensor]:
-        """The transpose of `carry_to_exit`: covectors on the entering tokens, and on the heads' outputs."""
-        gains = visit.gains
+    def read_out(self, visit: Visit, tangents: Tensor, covectors: Tensor) -> Tensor:
+        """Each leaving token's tangents times its own few `covectors` (B, N, C, W), as (B, N, C, D).
+
+        The covectors go backwards through the block to meet the entering `tangents`, so no wide layer sees those.
+        """
+        gains, attention = visit.gains, visit.attention.transpose(1, 2)[:, :, None]
         hidden = (covectors * gains[:, :, 5:6]) @ self.down.weight * _gelu_slope(visit.hidden)[:, :, None]
         covectors = covectors + carry_through_norm(visit.middle, hidden @ self.up.weight * gains[:, :, 4:5])
-        return covectors, (covectors * gains[:, :, 2:3]) @ self.merge.weight
+        # Token i reads token j through head h; c counts the covectors, and e a head's features.
+        on_heads = ((covectors * gains[:, :, 2:3]) @ self.merge.weight).unflatten(3, [self.heads, -1])
+        on_scores = torch.einsum("biche,bhje->bichj", on_heads, visit.value) * attention
+        on_scores = on_scores - on_scores.sum(4, keepdim=True) * attention
+        to_query, to_key, to_value = self.project.weight.unflatten(0, [3, self.heads, -1]).unbind()
+        on_query = torch.einsum("bichj,bhje->biche", on_scores, visit.key * self.query_scale).flatten(3)
+        by_key = torch.einsum("bhie,hew->bihw", visit.query, to_key)[:, :, None]
+        by_value = torch.einsum("biche,hew->bichw", on_heads, to_value)
+        shares = torch.cat([on_scores, attention.expand_as(on_scores)], 3).transpose(3, 4)
+        on_tokens = shares @ torch.cat([by_key.expand_as(by_value), by_value], 3)
+        on_tokens.diagonal(0, 1, 3).add_((on_query @ to_query.flatten(0, 1)).permute(0, 2, 3, 1))
+        inward = carry_through_norm(visit.entering, tangents).mul_(gains[:, :, 1:2]).transpose(1, 2).flatten(2)
+        through_attention = on_tokens.flatten(3).flatten(1, 2) @ inward.transpose(1, 2)
+        return covectors @ tangents.transpose(2, 3) + through_attention.unflatten(1, [tangents.shape[1], -1])
+
+    def _attend(self, visit: Visit, projected: Tensor) -> Tensor:
+        """The tangents of the heads' outputs. Only here do the tokens mix."""
+        batch, tokens, directions = projected.shape[:3]
+        query, key, value = projected.unflatten(3, [3, self.heads, -1]).permute(3, 0, 4, 1, 2, 5).unbind()
+        rows = [batch * self.heads, tokens * directions, -1]
+        by_query = (visit.key * self.query_scale).flatten(0, 1) @ query.reshape(rows).transpose(1, 2)
+        by_key = visit.query.flatten(0, 1) @ key.reshape(rows).transpose(1, 2)
+        # At [head, j, i, direction], where token i reads token j. With the directions last, every loop is long.
+        pairs, attention = [-1, tokens, tokens, directions], visit.attention.flatten(0, 1)
+        read = attention.transpose(1, 2)[:, :, :, None]
+        shares = by_query.view(pairs).add_(by_key.view(pairs).transpose(1, 2)).mul_(read)
+        shares.addcmul_(shares.sum(1, keepdim=True), read, value=-1)
+        mixed = (attention @ value.reshape(batch * self.heads, tokens, -1)).view(rows)
+        mixed.baddbmm_(shares.flatten(2).transpose(1, 2), visit.value.flatten(0, 1))
+        return mixed.view(batch, self.heads, tokens, directions, -1).permute(0, 2, 3, 1, 4).flatten(3)
 
 
 def _gelu_slope(a: Tensor) -> Tensor:

@@ -94,24 +94,19 @@ class DiT(nn.Module):
         """`forward`, with all 3N − 3 tangents at once.
 
         Before the first attention a token depends only on its own point, and after the last it moves only that point.
-        So those two ends carry three directions: the first forwards, and the last backwards from the head.
+        So both ends need only three directions: the first goes forwards, and the last block backwards from the head.
         """
         h = self._tokens(x)
         own = self.embed.weight.T.expand(h.shape[0], h.shape[1], 3, h.shape[2])
-        tangents, u, slopes = self._spread(own), x, x
+        tangents, u = self._spread(own), x
         for index, block in enumerate(self.blocks):
             visit = block(h, condition)
             h = visit.leaving
-            if index == 0:
-                projected = self._spread(block.carry_to_attention(visit, own))
-            else:
-                projected = block.carry_to_attention(visit, tangents)
-            attended = block.carry_through_attention(visit, projected)
-            if index < len(self.blocks) - 1:
-                tangents = block.carry_to_exit(visit, tangents, attended)
-            else:
+            if index == len(self.blocks) - 1:
                 u, scale = self._read(h, condition)
-                covectors = carry_through_norm(h, (self.head.weight * scale)[:, None])
-                direct, through_heads = block.pull_back(visit, covectors)
-                slopes = direct @ tangents.transpose(2, 3) + through_heads @ attended.transpose(2, 3)
-        return u, (self.points.basis.T @ slopes.flatten(2)).view(-1, x.shape[1], x.shape[1])
+                tangents = block.read_out(visit, tangents, carry_through_norm(h, (self.head.weight * scale)[:, None]))
+            elif index == 0:
+                tangents = block.carry_to_exit(visit, tangents, self._spread(block.carry_to_attention(visit, own)))
+            else:
+                tangents = block.carry_to_exit(visit, tangents, block.carry_to_attention(visit, tangents))
+        return u, (self.points.basis.T @ tangents.flatten(2)).view(-1, x.shape[1], x.shape[1])

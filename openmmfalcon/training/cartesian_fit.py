@@ -35,8 +35,8 @@ def descend(
 ) -> Iterator[float]:
     """Minimise `loss`, and yield the finished share after each iteration.
 
-    The schedule ends with `recipe.iterations` or with `seconds`, whichever comes first. A copy is trained, and `flow_map`
-    follows as its moving average. Nothing in the loop waits for a GPU.
+    The schedule ends with `recipe.iterations` or with `seconds`, whichever comes first. A copy is trained, and
+    `flow_map` follows as its moving average. Nothing in the loop waits for a GPU.
     """
     started = monotonic()
     live = copy.deepcopy(flow_map).requires_grad_()

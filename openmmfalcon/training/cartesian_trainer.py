@@ -12,7 +12,7 @@ import torch
 from openmmfalcon.errors import FalconError
 from openmmfalcon.flow.spaces import randomly_rotated
 from openmmfalcon.inference.target import Target
-from openmmfalcon.inference.weights import Draws, scaled_weights, systematic_resample
+from openmmfalcon.inference.weights import Draws, concatenate, ess_fraction, scaled_weights, systematic_resample
 from openmmfalcon.inference.witnesses import Witnesses
 from openmmfalcon.inference.workers import torch_generator
 from openmmfalcon.molecule.labelling import as_held
@@ -33,7 +33,7 @@ _PASSES = 14
 _CORE_SPEED = 3e10
 _LONGEST_ON_CPU = 3600.0
 _FEWEST_ITERATIONS = 100
-_WITNESSES, _DRAWS_FOR_A_WITNESS = 2000, 10
+_WITNESSES, _DRAWS_FOR_WITNESSES, _MOST_DRAWS_FOR_WITNESSES = 2000, 8192, 300_000
 
 
 class CartesianTrainer(BaseTrainer):
@@ -50,7 +50,7 @@ class CartesianTrainer(BaseTrainer):
         teacher: Teacher,
     ) -> None:
         super().__init__(target, model, seed, checkpoint)
-        self._model, self._teacher, self._device = model, teacher, model.proposal.times.device
+        self._model, self._teacher = model, teacher
         if self._hours_too_many(self._default_recipe()):
             self._repairs = 0
 
@@ -73,7 +73,7 @@ class CartesianTrainer(BaseTrainer):
         record.finished = False
         record.ess = record.round_trip_error = record.heavy_shares = self._model.witnesses = None
         earlier_rounds, earlier_seconds, saved = record.rounds, record.seconds, monotonic()
-        generator = torch.Generator(self._device).manual_seed(torch_generator(self._next_seed()).initial_seed())
+        generator = self._target.generator(self._next_seed())
         with Progress("Training the Cartesian model") as progress:
             try:
                 for done in fit_cartesian(self._model.proposal.flow, data, recipe, generator, seconds):
@@ -97,7 +97,7 @@ class CartesianTrainer(BaseTrainer):
     def _cpu_seconds(self, points: int) -> float:
         """About how long a CPU would train on this many points; zero on a GPU."""
         work = points * _PASSES * self._model.proposal.cost
-        return work / (_CORE_SPEED * torch.get_num_threads()) if self._device.type == "cpu" else 0.0
+        return work / (_CORE_SPEED * torch.get_num_threads()) if self._target.device.type == "cpu" else 0.0
 
     def _hours_too_many(self, recipe: Recipe) -> float | None:
         seconds = self._cpu_seconds(recipe.iterations * recipe.batch_size)
@@ -124,7 +124,9 @@ class CartesianTrainer(BaseTrainer):
 
     def _check_coverage(self) -> list[float]:
         seed = self._next_seed()
-        draws = self._teacher(_WITNESSES * _DRAWS_FOR_A_WITNESS, seed, None)
+        draws = self._teacher(_DRAWS_FOR_WITNESSES, seed, None)
+        while len(draws) < _MOST_DRAWS_FOR_WITNESSES and _effective(draws) < _WITNESSES:
+            draws = concatenate([draws, self._teacher(len(draws), self._next_seed(), None)])
         rows = _picked(draws, _WITNESSES, seed)
         log_z = np.log(scaled_weights(draws.log_weights, draws.signs).mean()) + draws.log_weights.max()
         log_p = torch.from_numpy(-draws.energies[rows] / self._target.kt - log_z).float()
@@ -133,6 +135,10 @@ class CartesianTrainer(BaseTrainer):
         self._record.heavy_shares = self._model.check_against(Witnesses(points, log_p))
         self._checkpoint()
         return self._record.heavy_shares
+
+
+def _effective(draws: Draws) -> float:
+    return len(draws) * ess_fraction(draws.log_weights, draws.signs)
 
 
 def _picked(draws: Draws, count: int, seed: np.random.SeedSequence) -> np.ndarray:
