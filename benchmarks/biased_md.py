@@ -51,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nanoseconds", type=float, default=5.0)
     parser.add_argument("--implementation", default="auto", choices=["auto", "torch", "python", "custom"])
+    parser.add_argument("--runs", nargs="+", default=["biased", "plain"], choices=["biased", "plain"])
     parser.add_argument("--seed", type=int, default=1, help="of the dynamics; 0 picks one at random")
     options = parser.parse_args()
     pdb = app.PDBFile(str(Path(__file__).parents[1] / "examples" / "structures" / "alanine_dipeptide.pdb"))
@@ -61,7 +62,8 @@ def main() -> None:
     biased.addForce(force)
     print(f"{force.bias} as a {type(force).__name__}\nreference population: {REFERENCE}\n")
     print("| run | crossings | population | effective share of the frames | µs a step |\n|---|---|---|---|---|")
-    for name, each in (("biased", biased), ("plain", system)):
+    for name in options.runs:
+        each = biased if name == "biased" else system
         frames, seconds = run(each, start, options.nanoseconds, options.seed)
         weights = force.bias.unbiasing_weights(frames) if each is biased else np.full(len(frames), 1 / len(frames))
         phi, share = np.degrees(dihedral(frames, PHI)), 1 / (weights @ weights) / len(frames)

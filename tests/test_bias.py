@@ -70,7 +70,17 @@ def test_a_barrier_with_no_draws_on_it_is_mostly_filled_and_never_overfilled():
     energy = 12.5 * (1 - np.cos(2 * FINE)) + np.cos(FINE)
     angles = np.random.default_rng(0).choice(FINE, 200_000, p=np.exp(-energy) / np.exp(-energy).sum())
     assert not (abs(np.cos(angles)) < 0.5).any()
-    assert 20 < density.barrier(density.log_profile(angles, np.full(len(angles), 1 / len(angles)))) < 26
+    assert 20 < density.fit_profile(angles, np.full(len(angles), 1 / len(angles))).barrier < 26
+
+
+def test_a_few_clashing_draws_make_neither_a_wall_nor_a_basin():
+    rng = np.random.default_rng(0)
+    angles = np.concatenate([rng.normal(0, 0.25, 100_000), [1.2, 1.33, 1.45, -1.3, 3.0]])
+    weights = np.concatenate([np.ones(100_000), [1e-9, 1e-14, 1e-30, 1e-12, 5]])
+    profile = density.fit_profile(angles, weights / weights.sum())
+    assert profile.barrier == 0
+    near = abs(NODES) < 1.4
+    assert (profile.heights[near] < NODES[near] ** 2 / (2 * 0.25**2) + 1.5).all()
 
 
 @pytest.mark.parametrize("dimension", [2, 3])
@@ -127,6 +137,16 @@ def test_the_dipeptides_slowest_torsions_are_phi_and_psi(dipeptide_sampler):
 def test_rotors_are_not_candidates(smiles, axes):
     system, _, positions = generic(smiles)
     assert [each[1:3] for each in fitting._candidates(perceive(Snapshot(system, positions)))] == axes
+
+
+def test_a_ring_gets_one_torsion_at_most():
+    system, _, positions = generic("C1CCCCC1CC2CCCC2")
+    molecule = perceive(Snapshot(system, positions))
+    chosen = fitting._slowest({each: 20.0 - each[1] for each in fitting._candidates(molecule)}, molecule)
+    assert [molecule.chemistry.graph.ring_size(*each[1:3]) for each in chosen] == [6, 0, 0]
+    assert len(fitting._named([(0, 1), (7, 8)], molecule)) == 2
+    with pytest.raises(FalconError, match="one ring"):
+        fitting._named([(0, 1), (2, 3)], molecule)
 
 
 def test_bad_arguments_are_refused_before_any_training(monkeypatch):
@@ -192,6 +212,14 @@ def test_weights_from_every_form_of_frames(tmp_path):
         expected**0.5 / (expected**0.5).sum(), rel=2e-3
     )
     assert bias.unbiasing_weights(frames[0], BOX) == [1]
+
+
+def test_a_placeholder_box_is_not_periodic():
+    chains, bias = random_chains(3, np.random.default_rng(0)), landscape_bias(2)
+    assert bias.energies(chains, 0.1 * np.eye(3))._value == pytest.approx(exact_energies(chains, 2), abs=1e-3)
+    topology = generic("CCCCCCC")[1]
+    topology.setUnitCellDimensions([0.1, 0.1, 0.1])
+    assert not bias.force(topology=topology).usesPeriodicBoundaryConditions()
 
 
 def test_wrong_frames_and_files_are_refused(tmp_path):

@@ -10,13 +10,14 @@ import openmm
 from openmm import app, unit
 
 from openmmfalcon import arguments
-from openmmfalcon.bias.density import barrier, joint_density, log_profile
+from openmmfalcon.bias.density import fit_profile, joint_density
 from openmmfalcon.bias.forces import Implementation, choose_implementation
 from openmmfalcon.bias.solute import Solute
 from openmmfalcon.bias.torsion_bias import MOST_TORSIONS, TorsionBias
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.molecule.geometry import dihedral
+from openmmfalcon.molecule.graph import BondGraph
 from openmmfalcon.molecule.molecule import Molecule
 from openmmfalcon.molecule.options import Dihedral, named_torsions
 from openmmfalcon.molecule.stereo import axis_pivots, torsion_about
@@ -27,9 +28,6 @@ DEFAULT_DRAWS = 200_000
 
 _LEAST_ESS = 200
 _SLOW_BARRIER = 3.0  # kT
-# ε lies this far under the highest pass between basins, in kT, and at least this far under the peak. Flattening more
-# would only send the dynamics into clashes, where q is least certain.
-_MARGIN, _LEAST_DEPTH = 3.0, 10.0
 
 
 def bias_force(
@@ -63,11 +61,12 @@ def bias_force(
     counted = ensemble.weights != 0
     positions, weights = ensemble.positions._value, ensemble.weights[counted]
     angles = {each: dihedral(positions[:, each][counted], range(4)) for each in candidates}
-    barriers = {each: barrier(log_profile(angles[each], weights)) for each in candidates}
-    chosen = _slowest(barriers) if torsions is None else candidates
+    profiles = {each: fit_profile(angles[each], weights) for each in candidates}
+    barriers = {each: profile.barrier for each, profile in profiles.items()}
+    chosen = _slowest(barriers, molecule) if torsions is None else candidates
 
     q = joint_density(np.stack([angles[each] for each in chosen]), weights)
-    epsilon = q.max() * math.exp(-max(_LEAST_DEPTH, *(barriers[each] + _MARGIN for each in chosen)))
+    epsilon = q.max() * math.exp(-max(profiles[each].depth for each in chosen))
     kt = (unit.MOLAR_GAS_CONSTANT_R * ensemble.temperature).value_in_unit(unit.kilojoule_per_mole)
     bias = TorsionBias(
         torsions=chosen,
@@ -90,6 +89,11 @@ def _named(torsions: Any, molecule: Molecule) -> list[Dihedral]:
         raise FalconError(
             f"The torsion about {molecule.label.join(held[0])} is held, so the draws know only one of its wells. "
             f"To bias it, make the sampler with free=[{held[0]}]."
+        )
+    if len(_one_for_each_ring(list(named.values()), molecule)) < len(named):
+        raise FalconError(
+            "Two of these torsions are in one ring, or in fused rings. They cannot turn apart, and a bias on both "
+            "would trap the dynamics in twisted forms. Name only one of them."
         )
     return list(named.values())
 
@@ -115,11 +119,22 @@ def _candidates(molecule: Molecule) -> list[Dihedral]:
     return found
 
 
-def _slowest(barriers: dict[Dihedral, float]) -> list[Dihedral]:
-    first, *others = sorted(barriers, key=barriers.__getitem__, reverse=True)[:MOST_TORSIONS]
+def _slowest(barriers: dict[Dihedral, float], molecule: Molecule) -> list[Dihedral]:
+    ranked = sorted(barriers, key=barriers.__getitem__, reverse=True)
+    first, *others = _one_for_each_ring(ranked, molecule)[:MOST_TORSIONS]
     if not barriers[first]:
         raise _nothing_slow()
     return [first, *(each for each in others if barriers[each] >= _SLOW_BARRIER)]
+
+
+def _one_for_each_ring(torsions: list[Dihedral], molecule: Molecule) -> list[Dihedral]:
+    """Without those about a ring bond, where an earlier one is in the same system of fused rings."""
+    graph = molecule.chemistry.graph
+    rings = BondGraph(molecule.atoms, [bond for bond in graph.bonds if graph.ring_size(*bond)])
+    kept: dict[object, Dihedral] = {}
+    for each in torsions:
+        kept.setdefault(min(rings.distances(each[1])) if each[1:3] in rings.bonds else each, each)
+    return list(kept.values())
 
 
 def _held_axes(molecule: Molecule) -> set[tuple[int, int]]:

@@ -85,7 +85,8 @@ class TorsionBias:
         placed = copy.copy(self)
         placed._atoms = self._solute.locate(topology, atoms)
         if periodic is None:
-            periodic = topology is not None and topology.getPeriodicBoxVectors() is not None
+            box = topology and topology.getPeriodicBoxVectors()
+            periodic = box is not None and self._holds_bonds(nanometres(box))
         force = make_force(np.array(placed.torsions), self._table, bool(periodic), implementation)
         force.bias = placed
         return force
@@ -106,7 +107,8 @@ class TorsionBias:
         bonds = np.diff(points, axis=2)
         if box_vectors is not None:
             box = _checked_box(box_vectors, len(points))
-            bonds -= np.rint(bonds @ np.linalg.inv(box)) @ box
+            if self._holds_bonds(box):
+                bonds -= np.rint(bonds @ np.linalg.inv(box)) @ box
         self._check_lengths(bonds)
         whole = np.pad(bonds.cumsum(2), ((0, 0), (0, 0), (1, 0), (0, 0)))
         return unit.Quantity(spline.interpolate(self._table, dihedral(whole, range(4)).T), unit.kilojoule_per_mole)
@@ -182,6 +184,10 @@ class TorsionBias:
         if not np.isfinite(points).all():
             check_finite(bare.reshape(-1, count, 3), "frames")
         return points
+
+    def _holds_bonds(self, box: np.ndarray) -> bool:
+        """Whether this is a real box. A PDB file with no crystal may give one of 1 Å."""
+        return np.linalg.norm(box, axis=-1).min() > 2 * _LARGEST_STRETCH * self._lengths.max()
 
     def _check_lengths(self, bonds: np.ndarray) -> None:
         lengths = np.linalg.norm(bonds, axis=3)

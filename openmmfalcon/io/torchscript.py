@@ -39,6 +39,7 @@ class Exported(nn.Module):
         super().__init__()
         self.proposal = proposal
         self.n_noise, self.n_particles = proposal.n_noise, proposal.n_particles
+        self.batch_on_cpu = proposal.batch_on_cpu
         self.times = nn.Buffer(times)
         self.chunk = 2048
 
@@ -61,6 +62,7 @@ class ExportedProposal:
         with without_deprecation_warnings():
             self._module = torch.jit.load(io.BytesIO(data), map_location="cpu")
         self.n_noise, self.n_particles = self._module.n_noise, self._module.n_particles
+        self.batch_on_cpu, self.times = self._module.batch_on_cpu, self._module.times
 
     def __call__(self, noise: Tensor, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # The optimiser rewrites the code after a few calls, and its rounding would then depend on their number.
