@@ -46,11 +46,10 @@ def check_coverage(
     for parameter in impartial.proposal.stiff.parameters():
         parameter.data.zero_()
     searches = [
+        partial(quenched, target, molecule, replicas, mean_energy + RELEVANT_ENERGY, streams[2]),
         partial(annealed, target, molecule, symmetries, size // 2, streams[0]),
         partial(annealed, impartial, molecule, symmetries, size // 2, streams[1]),
     ]
-    if replicas:
-        searches.insert(0, partial(quenched, target, molecule, replicas, mean_energy + RELEVANT_ENERGY, streams[2]))
 
     @torch.no_grad()
     def search_and_weigh(search: partial[Finds]) -> Coverage:
@@ -70,8 +69,6 @@ def check_coverage(
 
     with Workers(len(searches)) as workers:
         results = workers.map(search_and_weigh, searches)
-    shares = np.mean([result.heavy_shares for result in results[-2:]], 0)
-    if replicas:
-        # Its shares are not the target's, so dynamics only counts where a basin is missed outright.
-        shares = np.maximum(shares, results[0].heavy_shares[-1])
+    # Its shares are not the target's, so dynamics only counts where a basin is missed outright.
+    shares = np.maximum(np.mean([result.heavy_shares for result in results[1:]], 0), results[0].heavy_shares[-1])
     return Coverage(shares.tolist(), Points.join([result.missed for result in results]))

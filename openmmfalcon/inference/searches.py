@@ -26,6 +26,8 @@ _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP = 0.9, 0.015, 0.15
 _WARM_BETAS = (_HOTTEST, _HOTTEST, 0.25, 0.35, 0.5)
 # A quench leaves a replica's mean energy uncertain by a few kT, so the promising ones run on.
 _ENERGY_NOISE, _CONFIRMING_STEPS = 3.0, 900
+# A folded start structure may be in a basin that no search would find again. Each replica there counts for this share.
+_UNHEATED, _UNHEATED_SHARE, _WARMING_STEPS = 4, 0.01, 300
 
 
 class Finds(NamedTuple):
@@ -67,31 +69,35 @@ def annealed(
 def quenched(
     target: Target, molecule: Molecule, size: int, highest_energy: float, seed: np.random.SeedSequence
 ) -> Finds:
-    """Replicas of tempered dynamics. Those that end in a basin above `highest_energy` get no density.
+    """`size` replicas of tempered dynamics, and a few that stay unheated in the start structure's own basin.
 
-    A deep, narrow fold is found far more rarely than it is populated, so a replica's vote grows as its energy falls.
-    It grows by half the Boltzmann exponent, since entropy tends to make up for the rest.
+    Those that end in a basin above `highest_energy` get no density. A deep, narrow fold is found far more rarely than
+    it is populated, so a replica's vote grows as its energy falls: by half the Boltzmann exponent, since entropy tends
+    to make up for the rest.
     """
-    generator = target.generator(seed)
-    positions, history = quench(target, _starts(target, molecule, size, generator), molecule.constraints, generator)
-    energies = history.mean(0).nan_to_num(math.inf)
-    lowest, rows = energies.topk(math.ceil(size / 2), largest=False)
-    rows = rows[lowest < highest_energy + _ENERGY_NOISE]
-    energies.fill_(math.inf)
-    if len(rows):
-        kts = [target.kt] * _CONFIRMING_STEPS
-        positions[rows], history = langevin(target, positions[rows], molecule.constraints, kts, generator)
-        energies[rows] = history.mean(0).nan_to_num(math.inf)
+    generator, constraints = target.generator(seed), molecule.constraints
+    start = target.proposal.stiff.centre.new_tensor(molecule.positions)[None]
+    positions, _ = langevin(target, start.repeat(_UNHEATED, 1, 1), constraints, [target.kt] * _WARMING_STEPS, generator)
+    rows = torch.arange(_UNHEATED, device=target.device)
+    if size:
+        cooled, history = quench(target, _starts(target, start, size, generator), constraints, generator)
+        lowest, promising = history.mean(0).nan_to_num(math.inf).topk(math.ceil(size / 2), largest=False)
+        positions = torch.cat([positions, cooled])
+        rows = torch.cat([rows, _UNHEATED + promising[lowest < highest_energy + _ENERGY_NOISE]])
+    positions[rows], history = langevin(
+        target, positions[rows], constraints, [target.kt] * _CONFIRMING_STEPS, generator
+    )
+    energies = history.new_full((len(positions),), math.inf).index_copy_(0, rows, history.mean(0).nan_to_num(math.inf))
     points = target.score_positions(positions)
     log_p = points.log_p.where(energies < highest_energy, -math.inf)
-    votes = ((highest_energy - RELEVANT_ENERGY - energies) / 2).exp().clamp_max(size)
-    return Finds(points._replace(log_p=log_p), math.inf, highest_energy, votes)
+    votes = ((highest_energy - RELEVANT_ENERGY - energies) / 2).exp()
+    votes[:_UNHEATED] *= _UNHEATED_SHARE * len(votes)
+    return Finds(points._replace(log_p=log_p), math.inf, highest_energy, votes.clamp_max(len(votes)))
 
 
-def _starts(target: Target, molecule: Molecule, size: int, generator: torch.Generator) -> Tensor:
+def _starts(target: Target, start: Tensor, size: int, generator: torch.Generator) -> Tensor:
     """Thirds: hot walkers, whose torsions are anywhere; the model's own folds; and the start structure itself."""
     proposal, third = target.proposal, size // 3
-    start = proposal.stiff.centre.new_tensor(molecule.positions)[None]
     hot = Walkers(target, proposal.measure(start)[0], third, generator)
     for beta in _WARM_BETAS:
         hot.wander(1 + proposal.n_soft, beta)

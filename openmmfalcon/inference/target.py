@@ -85,7 +85,7 @@ class Target:
         log_p = finite_or_zero_weight(log_measure.detach() - energies / self.kt)
         return Points(torsions, whitened, log_p, gradient.nan_to_num_(0, 0, 0))
 
-    def score_positions(self, positions: Tensor) -> Points:
+    def score_positions(self, positions: np.ndarray | Tensor) -> Points:
         """As `score`, from positions (B, N, 3)."""
         torsions, stiff_coordinates = self.proposal.measure(positions)
         return self.score(torsions, self.proposal.stiff.whiten(stiff_coordinates))

@@ -64,7 +64,7 @@ class Potential:
     def _energy(self, positions: np.ndarray, names: Iterable[str]) -> float:
         self._context.setPositions(positions)
         self._context.computeVirtualSites()
-        return energy_of(self._context, groups={self._classes.index(name) for name in names})
+        return energy_of(self._context, groups=sum(1 << self._classes.index(name) for name in set(names)))
 
 
 def make_context(system: openmm.System, parameters: dict[str, float], platform: str = "Reference") -> openmm.Context:
@@ -80,7 +80,7 @@ def make_context(system: openmm.System, parameters: dict[str, float], platform: 
     return context
 
 
-def energy_of(context: openmm.Context, groups: set[int] | int = -1) -> float:
+def energy_of(context: openmm.Context, groups: int = -1) -> float:
     state = context.getState(getEnergy=True, groups=groups)
     return state.getPotentialEnergy().value_in_unit(unit.kilojoule_per_mole)
 

@@ -89,10 +89,15 @@ class Learner:
             joined = Points.join([group.points, chosen])
             group.points = Points._make(field[..., count:] for field in joined)
 
-    def plant_torsions(self, torsions: Tensor) -> None:
-        """As `plant`, at some of `torsions` (d, ·) with stiff coordinates from the model."""
-        start = partial(Walkers, self._target, torsions, self._effort.group_size, self._groups[0].generator)
-        self.plant(self._workers.run(start)[0].points)
+    def plant_frames(self, frames: np.ndarray) -> None:
+        """As `plant`, at some of `frames` (F, N, 3)."""
+
+        def scored() -> Points:
+            rows = np.linspace(0, len(frames) - 1, self._effort.group_size, dtype=int)
+            points = self._target.score_positions(frames[rows])
+            return points.take(points.log_p.isfinite().nonzero()[:, 0])
+
+        self.plant(self._workers.run(scored)[0])
 
     def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
         """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from time import monotonic
 
 import numpy as np
-from torch import Tensor
 
 from openmmfalcon.flow.grids import time_grid
 from openmmfalcon.inference.coverage import Coverage, check_coverage
@@ -15,6 +14,7 @@ from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.workers import Workers
 from openmmfalcon.molecule.automorphisms import Symmetries, find_symmetries
+from openmmfalcon.molecule.labelling import as_held
 from openmmfalcon.training.base_trainer import SECONDS_BETWEEN_CHECKPOINTS, BaseTrainer
 from openmmfalcon.training.flow_stage import choose_steps, train_flow_map
 from openmmfalcon.training.harmonic_start import start_harmonic
@@ -44,7 +44,7 @@ class Trainer(BaseTrainer):
         default = max(usual - record.seconds, usual / 3)
         thorough = thorough and time_limit is not None
         seconds = min(time_limit or default, math.inf if thorough else default)
-        hints = None if frames is None else self._target.proposal.measure(frames)[0]
+        hints = None if frames is None else as_held(frames, self._molecule)
         with Progress("Training") as progress, Workers(2) as workers:
             schedule = Schedule(record, self._target.proposal.n_soft, seconds * _LEARNING_SHARE, thorough)
             earlier_rounds, earlier_seconds = record.rounds, record.seconds
@@ -70,7 +70,7 @@ class Trainer(BaseTrainer):
     def _symmetries(self) -> Symmetries:
         return find_symmetries(self._molecule)
 
-    def _learn(self, schedule: Schedule, hints: Tensor | None, workers: Workers, progress: Progress) -> None:
+    def _learn(self, schedule: Schedule, hints: np.ndarray | None, workers: Workers, progress: Progress) -> None:
         record, proposal = self._record, self._target.proposal
         workers.run(partial(start_harmonic, self._target, self._zmatrix, self._molecule.positions))
         # The flow map corrects one particular warp, and that warp is about to change.
@@ -86,7 +86,7 @@ class Trainer(BaseTrainer):
         saved = monotonic()
         while not schedule.done:
             if hints is not None and record.annealed >= 1:
-                learner.plant_torsions(hints)
+                learner.plant_frames(hints)
                 hints = None
             if schedule.searches:
                 shares, missed = self._search(final=False)
