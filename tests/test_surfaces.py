@@ -113,6 +113,12 @@ def test_the_default_range_ignores_clashes_and_weightless_draws():
     assert np.nansum(surface.population) > 0.99
 
 
+def test_the_default_range_reaches_a_rare_region_that_light_draws_support():
+    ensemble = gaussian(np.random.default_rng(0), 20_000, mean=1.5)
+    surface = ensemble.free_energy_surface(x_of(ensemble))
+    assert surface.centres[0][surface.supported].max() > 4
+
+
 def test_whole_numbers_get_a_bin_each():
     counts = np.random.default_rng(0).binomial(3, 0.5, 20_000)
     surface = ensemble_of(counts * 1.0, np.zeros(20_000)).free_energy_surface(counts)

@@ -8,7 +8,6 @@ import numpy as np
 from openmm import unit
 
 from openmmfalcon import arguments
-from openmmfalcon.analysis.selection import weighted_sample
 from openmmfalcon.errors import FalconError
 from openmmfalcon.estimate import split_units
 
@@ -20,9 +19,8 @@ _BINS_FOR_ONE_DRAW = {1: 1.6, 2: 2.5}
 _MOST_DEFAULT_BINS = {1: 120, 2: 72}
 # These divide a turn into round numbers of degrees, with an edge at zero.
 _PERIODIC_COUNTS = (6, 8, 12, 18, 24, 36, 40, 48, 60, 72, 90, 120)
-# Effective draws beyond each end of a default range: too few to support a bin.
-_LEFT_OUT = 5
-_RANGE_SAMPLE = 200_000
+# A default range leaves out so many draws at each end, too few for a bin, and all below this share of the mean weight.
+_LEFT_OUT, _LIGHTEST = 5, 1e-3
 # Lets 3.1416 pass for π.
 _SLACK = 1.001
 
@@ -115,11 +113,13 @@ def _even_edges(
 
 
 def _occupied_range(ensemble: "Ensemble", values: np.ndarray) -> tuple[float, float]:
-    """Quantiles by weight. The extremes will not do: a clash has next to no weight, and any energy at all."""
-    rows, weights = weighted_sample(ensemble, _RANGE_SAMPLE)
-    order = np.argsort(values[rows])
-    share = min(_LEFT_OUT / min(ensemble.ess, _RANGE_SAMPLE), 0.01)
-    low, high = values[rows[order[np.searchsorted(np.cumsum(weights[order]), [share, 1 - share])]]]
+    """The extremes will not do, since a clash has any energy at all; nor will quantiles by weight, which would cut
+    off a rare region that many light draws support.
+    """
+    values = values[abs(ensemble.weights) > _LIGHTEST / len(values)]
+    left_out = min(_LEFT_OUT, len(values) // 100)
+    ends = [left_out, len(values) - 1 - left_out]
+    low, high = np.partition(values, ends)[ends]
     return float(low), float(high)
 
 

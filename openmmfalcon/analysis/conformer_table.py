@@ -44,7 +44,7 @@ class ConformerTable:
     """A sequence of `Conformer`, most populated first.
 
     Attributes:
-        pooled: the population of all states that have too few draws for a row. Its error is NaN if it has none.
+        pooled: the population of all states that have too few draws for a row. Its error is NaN if unsupported.
         labels: (n,) each draw's state, or −1 if it is pooled or has weight zero. `labels == k` is a mask for state k.
         atoms: the particle indices of each torsion and ring in `Conformer.geometry`.
     """
@@ -100,7 +100,9 @@ class ConformerTable:
             table.append([str(number), str(state.population), str(free_energy), copies, *shapes])
         if rest := self.states[_MOST_PRINTED:]:
             table.append([f"{len(rest):,} more", f"{sum(state.population.value for state in rest):.2g}"])
-        table.append(["pooled", str(self.pooled)])
+        table.append(
+            ["pooled", f"about {self.pooled.value:.2g}" if math.isnan(self.pooled.error) else str(self.pooled)]
+        )
         widths = [max(len(row[n]) for row in table if n < len(row)) for n in range(len(table[0]))]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         if any(state.mirror_pair for state in self.states[:_MOST_PRINTED]):
