@@ -12,6 +12,7 @@ from alanines import NAMES_HELP, Peptide
 
 from openmmfalcon import FalconSampler
 from openmmfalcon.flow.networks import TorusNetwork
+from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.workers import Workers
 from openmmfalcon.training.flow_stage import train_flow_map
 
@@ -23,6 +24,18 @@ def describe(sampler: FalconSampler, n: int, step_counts: tuple[int, ...]) -> st
         ess = sampler.sample(n, steps=steps, refine=False).ess_fraction
         parts.append(f"{ess:.3f} at {steps} ({(time.process_time() - started) / n * 1e6:.0f} µs)")
     return ", ".join(parts)
+
+
+def fit_without_warp(target: Target, iterations: int, cycle_weight: float | None = None) -> None:
+    """Make the warp the identity, and put a new and larger flow map in its place."""
+    proposal = target.proposal
+    proposal.warp.last_weight.data.zero_()
+    proposal.warp.last_bias.data.zero_()
+    network = TorusNetwork(proposal.n_soft, 96, 3, 3, torch.Generator().manual_seed(0))
+    proposal.flow.network = network.to(proposal.times.device)
+    draws, seed = min(1_000_000, 1000 * iterations), np.random.SeedSequence(0)
+    with Workers(2) as workers:
+        train_flow_map(target, 1.0, draws, iterations, workers, seed, lambda done: None, cycle_weight=cycle_weight)
 
 
 def main() -> None:
@@ -40,12 +53,7 @@ def main() -> None:
         print("    whole model:", describe(sampler, options.n, (1, 4)), flush=True)
         proposal.flow.network.rescale(0.0)
         print("    no flow map:", describe(sampler, options.n, (1,)), flush=True)
-        proposal.warp.last_weight.data.zero_()
-        proposal.warp.last_bias.data.zero_()
-        proposal.flow.network = TorusNetwork(proposal.n_soft, 96, 3, 3, torch.Generator().manual_seed(0))
-        with Workers(2) as workers:
-            seed = np.random.SeedSequence(0)
-            train_flow_map(sampler._target(), 1.0, 1_000_000, options.iterations, workers, seed, lambda done: None)
+        fit_without_warp(sampler._target(), options.iterations)
         print("    no warp:    ", describe(sampler, options.n, (1, 4, 8)), flush=True)
 
 
