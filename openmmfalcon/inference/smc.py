@@ -32,7 +32,9 @@ _PILOT_SIZE = 1024
 # The pilot lowers the temperature as far as keeps this share of the ESS.
 _KEPT_ESS = 0.9
 _SHORTEST_STEP, _LONGEST_STEP = 0.02, 0.5
-_LEAST_PLAIN_ESS = 0.1
+# An SMC draw costs about 20 plain ones and has an ESS near 0.5, so it is the quicker way below a plain ESS of 0.025.
+# Up to twice that, plain weights have tails too heavy to trust.
+_LEAST_PLAIN_ESS = 0.05
 _STIFF_ACCEPTANCE, _SOFT_ACCEPTANCE = 0.8, 0.35
 
 
@@ -61,7 +63,9 @@ def plan(target: Target, times: Tensor, seed: np.random.SeedSequence) -> list[St
         beta, stiff_angle, soft_angle = 0.0, 0.6, 0.5
         while beta < 1:
             log_w = run.state.log_w.numpy(force=True)
-            step = min(longest_step(log_w, _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP), 1 - beta)
+            step = longest_step(log_w, _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP)
+            # A short last step would cost as much as any other.
+            step = 1 - beta if 1 - beta < 1.3 * step else step
             run.resample(step * log_w[None])
             beta = 1.0 if step == 1 - beta else beta + step
             for _ in range(2):

@@ -69,6 +69,11 @@ class ZMatrix:
         return replace(self, root=labels.get(self.root, self.root), rows=rows)
 
     @property
+    def may_fold(self) -> bool:
+        """Whether there are enough soft coordinates for a fold that changes to a few at a time cannot reach."""
+        return len(self.soft) > 7
+
+    @property
     def has_rings_or_inversions(self) -> bool:
         return any(
             row.kind is Kind.CLOSURE or (row.kind is Kind.OFFSET and Coordinate(index, DIHEDRAL) in self.soft)

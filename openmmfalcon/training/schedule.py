@@ -25,7 +25,8 @@ _PERFECT_ESS = 0.99
 
 def default_seconds(n_atoms: int, context_seconds: float) -> float:
     """The time that default training may take. Forces without a kernel get longer."""
-    return min(170 * max(1.0, n_atoms / 40) ** 2.2 * (1 + min(context_seconds / 2e-3, 3)), 3600)
+    for_size = min(170 * max(1.0, n_atoms / 40) ** 3, 600 * max(1.0, n_atoms / 70) ** 2)
+    return min(for_size * (1 + min(context_seconds / 2e-3, 3)), 3600)
 
 
 class Schedule:

@@ -24,7 +24,6 @@ from openmmfalcon.training.progress import Progress
 from openmmfalcon.training.schedule import Schedule, default_seconds
 
 _LEARNING_SHARE = 0.88
-_MOST_TORSIONS_THAT_CANNOT_FOLD = 7
 
 
 class Trainer(BaseTrainer):
@@ -119,11 +118,15 @@ class Trainer(BaseTrainer):
     def _search(self, final: bool) -> Coverage:
         """The more torsions there are, and the longer training has taken, the more walkers search."""
         record, n_soft = self._record, self._target.proposal.n_soft
-        hardness = min(max(1, n_soft // 7, record.rounds // 200), 6)
-        size = min(hardness, 3) * self._effort.group_size
+        hardness = min(max(1, n_soft // 7, record.rounds // 200), 3)
+        size = hardness * self._effort.group_size
         # Walkers cannot enter a tight fold, and share the model's coordinates, which are least certain for rings.
-        may_fold = n_soft > _MOST_TORSIONS_THAT_CANNOT_FOLD or hardness > 1
+        may_fold = self._zmatrix.may_fold or hardness > 1
         replicas = size // 3 if may_fold or (final and self._zmatrix.has_rings_or_inversions) else 0
+        # Only the final check has to measure small shares.
+        walkers = size if final else self._effort.group_size
         # Uneven weights need a long pilot to estimate ln Z and the mean energy.
         pilot = draw(self._target, 10 * size, time_grid(record.steps).to(self._target.device), self._next_seed())
-        return check_coverage(self._target, self._molecule, self._symmetries, pilot, size, replicas, self._next_seed())
+        return check_coverage(
+            self._target, self._molecule, self._symmetries, pilot, walkers, replicas, self._next_seed()
+        )
