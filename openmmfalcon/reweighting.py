@@ -21,6 +21,7 @@ from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS, MAX_UNCOVERED
 from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.inference.importance import batch_size
 from openmmfalcon.inference.passage import Passage
+from openmmfalcon.inference.scouts import scout
 from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.thinning import count_families, thin
 from openmmfalcon.inference.weights import Draws
@@ -188,7 +189,7 @@ class _Reweighting:
     def _search(self) -> list[sightings.Sightings]:
         passage, molecule, zmatrix = self._passage, self._new.molecule, self._design.zmatrix
         old, new, (seed,) = passage.old, passage.new, self._seed.spawn(1)
-        with_dynamics, allowed = zmatrix.has_rings_or_inversions or len(zmatrix.soft) > 7, self._scorer.left / 3
+        with_dynamics, allowed = zmatrix.has_rings_or_inversions or zmatrix.may_fold, self._scorer.left / 3
         usual = Effort.for_cost(self._scorer.context_seconds).group_size * min(max(1, new.proposal.n_soft // 7), 3)
         each = sightings.calls_of_a_walker(passage, with_dynamics)
         size = int(min(usual, allowed / each))
@@ -203,9 +204,7 @@ class _Reweighting:
             start_harmonic(Target(new.proposal, curved_by, new.kt), zmatrix, molecule.positions)
             if size >= _FEWEST_WALKERS:
                 return sightings.search(passage, molecule, size, with_dynamics, seed)
-            return [
-                sightings.scout(passage, molecule, int(min(allowed, _MOST_SCOUTS)), Estimator(self._draws).log_z, seed)
-            ]
+            return [scout(passage, molecule, int(min(allowed, _MOST_SCOUTS)), seed)]
 
         self._progress.update("searching for basins", 0.0)
         with Workers(1) as workers:

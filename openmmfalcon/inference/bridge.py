@@ -23,8 +23,9 @@ MOST_STAGES = 100
 WATCHED_STAGES = 2
 
 _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP = 0.8, 1e-3, 0.25
-# In one step, a basin that only the search has seen may gain a factor of e to this power on the particles.
-_LARGEST_GAIN, _SHORTEST_WARY_STEP = 2.0, 0.02
+# A basin that only the searches have seen may gain a factor of e to the first power on the particles in one step, once
+# it has less than e to the second power left to gain.
+_LARGEST_GAIN, _NEGLIGIBLE_DEPTH, _SHORTEST_WARY_STEP = 1.2, 8.0, 0.01
 _GLIDE_ACCEPTANCE, _NUDGE_ACCEPTANCE = 0.7, 0.35
 _SIGNIFICANT_DRIFT, _ROUNDING = 4.0, 1e-3
 
@@ -75,8 +76,7 @@ def plan(passage: Passage, pilot: Draws, sighted: list[Places], seed: np.random.
     `sighted` are the walkers of searches of the new target. Without them, the particles would stride over the stages in
     which a basin that they have not seen takes over, and would seldom jump into it.
     """
-    ratios = torch.cat([places.log_ratios for places in sighted])
-    highest = float(ratios[ratios.isfinite()].quantile(0.99)) if ratios.isfinite().any() else -math.inf
+    highest = float(torch.cat([places.log_ratios for places in sighted]).max())
     torsions = [passage.new.proposal.measure(pilot.positions)[0], *(places.torsions for places in sighted)]
     landmarks = Landmarks(torsions, np.random.default_rng(seed.spawn(1)[0]))
 
@@ -90,7 +90,8 @@ def plan(passage: Passage, pilot: Draws, sighted: list[Places], seed: np.random.
             log_ratios = run.chains.places.log_ratios.numpy()
             step = longest_step(log_ratios, _KEPT_ESS, _SHORTEST_STEP, _LONGEST_STEP)
             if (lead := highest - float(np.median(log_ratios))) > 0:
-                step = min(step, max(_LARGEST_GAIN / lead, _SHORTEST_WARY_STEP))
+                wary = _LARGEST_GAIN * max(1 / lead, (1 - run.progress) / _NEGLIGIBLE_DEPTH)
+                step = min(step, max(wary, _SHORTEST_WARY_STEP))
             run.advance(min(round(run.progress + step, 9), 1.0))
             for _ in range(1 if stages else 3):
                 glided, nudged = run.chains.sweep(run.progress, reach)

@@ -22,15 +22,19 @@ class Landmarks:
         self._pulls = concentrations * torch.stack([self._centres.cos(), self._centres.sin()])
         self._log_norms = concentrations + torch.special.i0e(concentrations).log()
 
+    def draw(self, count: int, rng: np.random.Generator, run: slice = slice(None)) -> Tensor:
+        """This `run` of the torsions of `count` draws of q."""
+        chosen = rng.integers(len(self._concentrations), size=count)
+        centres = self._centres[run, chosen]
+        return wrapped(centres + torch.from_numpy(rng.vonmises(0, self._concentrations[chosen], centres.shape)).float())
+
     def offer(self, torsions: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """`torsions` (d, B) with a run of neighbouring ones redrawn from q's marginal, and ln(q_old / q_new) (B,)."""
         dimension, count = torsions.shape
         length = int((dimension + 1) ** rng.random())
         first = int(rng.integers(dimension - length + 1))
-        run, chosen = slice(first, first + length), rng.integers(len(self._concentrations), size=count)
-        steps = torch.from_numpy(rng.vonmises(0, self._concentrations[chosen], (length, count))).float()
-        offered = torsions.clone()
-        offered[run] = wrapped(self._centres[run, chosen] + steps)
+        run, offered = slice(first, first + length), torsions.clone()
+        offered[run] = self.draw(count, rng, run)
         return offered, self._log_density(torsions, run) - self._log_density(offered, run)
 
     def _log_density(self, torsions: Tensor, run: slice) -> Tensor:

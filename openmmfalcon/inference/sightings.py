@@ -17,9 +17,7 @@ from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.passage import Chains, Passage, Places, Reach
 from openmmfalcon.inference.searches import MASS_MARGIN, RELEVANT_ENERGY, annealed, quenched
 from openmmfalcon.inference.target import Points
-from openmmfalcon.inference.walkers import Walkers
 from openmmfalcon.inference.weights import Draws, scaled_weights, systematic_resample
-from openmmfalcon.inference.workers import torch_generator
 from openmmfalcon.model.proposal import Proposal
 from openmmfalcon.molecule.automorphisms import find_symmetries
 from openmmfalcon.molecule.molecule import Molecule
@@ -28,12 +26,11 @@ _BINS = 12
 _TAILS = (0.98, 0.998, 1.0)
 _COMPARED_DRAWS = 20_000
 # How many times the draws' share a cell may hold: of walkers near equilibrium, and of those that only show it exists.
-_ROUGHLY, _OUTRIGHT = 10.0, 1000.0
+_ROUGHLY, OUTRIGHT = 10.0, 1000.0
 # A cell with a share of this many effective draws can be empty by chance, or hold too many walkers.
 _CHANCE_DRAWS = 10
 _SETTLING_SWEEPS = 3
 _MOST_ANNEALING_STEPS, _STEPS_OF_DYNAMICS = 65, 2500
-_SCOUTING_BETA, _FEWEST_SCOUTED = 0.2, 1024
 
 
 class Sightings(NamedTuple):
@@ -76,25 +73,7 @@ def search(
         log_votes = votes[rows].log().numpy() + min(mean_of_draws - mean_energy, 0.0) / 2
         return np.exp(log_votes) * (log_votes > -RELEVANT_ENERGY / 2) / len(votes)
 
-    return [Sightings(walkers, of_walkers, _ROUGHLY), Sightings(replicas, of_replicas, _OUTRIGHT)]
-
-
-@torch.no_grad()
-def scout(
-    passage: Passage, molecule: Molecule, calls: int, log_z_old: float, seed: np.random.SeedSequence
-) -> Sightings:
-    """For a new target too costly to search: so many hot walkers of the old one, each weighted to the new one."""
-    old = passage.old
-    start, _ = old.proposal.measure(molecule.positions[None])
-    walkers = Walkers(old, start, max(calls, _FEWEST_SCOUTED), torch_generator(seed))
-    for _ in range(3):
-        walkers.relax(_SCOUTING_BETA)
-        log_w = walkers.wander(3 * (1 + old.proposal.n_soft), _SCOUTING_BETA).numpy()
-    cooling = (1 - _SCOUTING_BETA) * log_w
-    cooling -= np.logaddexp.reduce(cooling) - math.log(len(cooling))
-    places = passage.place(walkers.points.torsions[:, :calls], walkers.points.whitened[:, :calls])
-    log_masses = cooling[:calls] + places.log_ratios.numpy() + log_z_old - math.log(calls)
-    return Sightings(places, lambda log_z, _: np.exp(np.minimum(log_masses - log_z, 0)), _OUTRIGHT)
+    return [Sightings(walkers, of_walkers, _ROUGHLY), Sightings(replicas, of_replicas, OUTRIGHT)]
 
 
 def missed_share(
