@@ -122,9 +122,11 @@ def test_a_dask_worker_that_dies_costs_at_most_its_molecule(command):
     assert not Path("in-results/fatal/summary.json").exists()
 
 
-def test_a_foreign_table_is_left_alone(command, capsys):
+def test_other_programs_files_are_left_alone(command, capsys):
     peroxide.write(Path("in"), "system")
-    Path("in-results").mkdir()
+    _, theirs = peroxide.write(Path("in-results/peroxide"), "system", "topology")
+    assert "topology.pdb exists already" in command()[1]["peroxide"]["message"]
+    assert theirs.exists()
     Path("in-results/results.csv").write_text('"molecule"\n"mine"\n')
     assert command() == (2, {"mine": {"molecule": "mine"}})
     assert "would be lost" in capsys.readouterr().err

@@ -101,6 +101,8 @@ def _report(future: Future[Report]) -> Report:
         return future.result()
     except CancelledError:
         return ended(Status.STOPPED, "The Dask scheduler was lost, or cancelled it. Run the command again.")
+    except FalconError as error:
+        return ended(Status.BAD_INPUT, str(error))
     except Exception as error:
         if type(error).__name__ == "KilledWorker":
             return ended(Status.FAILED, "Each Dask worker that took this molecule died. Look in their logs.")

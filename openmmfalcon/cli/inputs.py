@@ -80,7 +80,7 @@ def _sort(files: Sequence[Path], force_fields: Sequence[str]) -> _Sorted:
     def only(group: tuple[Kind, ...], role: str) -> tuple[Path, Kind] | None:
         found = [(file, kind) for file, kind in kinds.items() if kind in group]
         if len(found) > 1:
-            raise FalconError(f"{' and '.join(file.name for file, _ in found)} each give {role}. Keep one of them.")
+            raise FalconError(f"{', '.join(file.name for file, _ in found)} each give {role}. Name only one of them.")
         return found[0] if found else None
 
     system, structure = only(SYSTEMS, "the System"), only(STRUCTURES, "coordinates")

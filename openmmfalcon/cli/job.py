@@ -15,7 +15,7 @@ from time import monotonic
 
 from openmmfalcon.cli.files import digest
 from openmmfalcon.cli.outcome import DEBUG_VARIABLE, Report, Status, ended
-from openmmfalcon.cli.output import SUMMARY_JSON, remove_stages
+from openmmfalcon.cli.output import SUMMARY_JSON, check_output, remove_stages
 from openmmfalcon.cli.settings import Settings
 
 LOG = "log.txt"
@@ -41,10 +41,10 @@ class Job:
     def finished_report(self) -> Report | None:
         """The stored report, if it is whole and another run would only repeat it."""
         try:
-            report = json.loads((self.output / SUMMARY_JSON).read_bytes())
+            report: Report = json.loads((self.output / SUMMARY_JSON).read_bytes())
             digests, options = report["input"]["files"], report["settings"]
             # More time may turn a refusal into an answer.
-            has_more_time = (options["time_limit"] or math.inf) < self.settings.time_limit
+            has_more_time = (options["time_limit"] or math.inf) < (self.settings.time_limit or math.inf)
             is_finished = (
                 (report["status"] == Status.OK or not has_more_time)
                 and all(options[name] == now for name, now in asdict(self.settings).items() if name not in _RESOURCES)
@@ -63,6 +63,7 @@ class Job:
         # A worker may have finished it since it was queued, for a command that was stopped.
         if report := self.finished_report():
             return report
+        check_output(self.output, self.was_tried or (self.output / SUMMARY_JSON).exists(), self.files)
         self.output.mkdir(exist_ok=True)
         started = monotonic()
         report = self._supervise(stop or threading.Event())
@@ -103,6 +104,5 @@ class Job:
 def _fate(code: int) -> str:
     if code >= 0:
         return f"ended with code {code} and no result"
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})" + ", perhaps for memory" * (
-        -code == signal.SIGKILL
-    )
+    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -30,7 +30,7 @@ def check_output(folder: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
     if clashes := {file.resolve() for file in existing} & {file.resolve() for file in inputs}:
         raise FalconError(f"The results would replace the input {min(clashes)}. Name another folder with --output.")
     if existing and not overwrite:
-        raise FalconError(f"{existing[-1]} exists already. Name another folder with --output, or pass --overwrite.")
+        raise FalconError(f"{existing[-1]} exists already. Name another --output folder, or give `sample` --overwrite.")
 
 
 @contextmanager

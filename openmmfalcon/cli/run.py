@@ -58,7 +58,7 @@ def sample(molecule: Input, settings: Settings, folder: Path, executor: Any = No
             results.make(sampler, ensemble, settings)
         names = output.written_files(stage)
         parts = [f"{_input_lines(molecule)}\n{sampler.summary()}", *results.texts]
-        report = results.verdict() | {
+        report: Report = results.verdict() | {
             **results.values,
             "input": described,
             "settings": asdict(settings),

@@ -1,7 +1,10 @@
 """Runs batches on the workers of a Dask cluster, one to a thread, as `workers` does on this machine."""
 
+import ctypes
 import io
 import logging
+import os
+import platform
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
@@ -21,6 +24,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _FETCHED_AT_ONCE = 8
+# mallopt's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, at the values to which glibc raises them when left to itself.
+_MALLOC_OPTIONS = {-1: 64 << 20, -3: 32 << 20}
 _unpacking = threading.Lock()
 
 
@@ -91,6 +96,7 @@ def _pack(job: Callable[[Item], Result]) -> bytes:
 
 @lru_cache(maxsize=2)
 def _unpack(packed: bytes) -> Callable[[Any], Any]:
+    _keep_freed_memory()
     try:
         return torch.load(io.BytesIO(packed), weights_only=False)
     except Exception as error:
@@ -98,6 +104,13 @@ def _unpack(packed: bytes) -> Callable[[Any], Any]:
             f"A Dask worker cannot rebuild the model and the System ({error}). Workers need the same packages, plugins "
             "and kind of device as this process, and a PythonForce's function must be in a module that they can import."
         ) from error
+
+
+def _keep_freed_memory() -> None:
+    """Dask has glibc hand back each freed block at once, and faulting the pages in again costs more than the batch."""
+    if "MALLOC_TRIM_THRESHOLD_" in os.environ and platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _run(item: Any, packed: bytes) -> Any:

@@ -1,6 +1,7 @@
 """Importance sampling: draws from the proposal, weighted by the System's own energies, in batches on all cores."""
 
 import copy
+import itertools
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
@@ -88,7 +89,7 @@ def collect(
 
     def fill_on(client: "Client", orders: Sequence[_Order]) -> Generator[None, None, None]:
         with closing(spread(client, _RemoteBatches(target, make_batch), orders)) as results:
-            yield from (store(*result) for result in results)
+            yield from itertools.starmap(store, results)
 
     while True:
         scorer_before = target.scorer.describe()
