@@ -80,11 +80,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--atoms", type=int, default=22)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--batches", type=int, nargs="+", help="default: 1 2 4 on a CPU, 16 64 256 on a GPU")
+    parser.add_argument("--batches", type=int, nargs="+", help="default: 1 3 6 12 on a CPU, 16 64 256 on a GPU")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args()
-    batches = options.batches or ([1, 2, 4] if options.device.type == "cpu" else [16, 64, 256])
+    batches = options.batches or ([1, 3, 6, 12] if options.device.type == "cpu" else [16, 64, 256])
     # One core, with the memory settings that sampling has.
     with Workers(1) as workers:
         workers.run(lambda: compare(options.atoms, options.steps, batches, options.repeats, options.device))

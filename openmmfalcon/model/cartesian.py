@@ -118,6 +118,9 @@ def _is_rounded(x: Tensor) -> bool:
     """Whether the user has let torch multiply `x` in TF32 or bfloat16, which would move the log-weights."""
     if x.dtype != torch.float32:
         return False
+    convolutions = getattr(torch.backends.mkldnn, "conv", None)  # New in torch 2.9.
+    if torch.is_autocast_enabled(x.device.type) or (convolutions and convolutions.fp32_precision in ("bf16", "tf32")):
+        return True
     try:
         return torch.get_float32_matmul_precision() != "highest"
     except RuntimeError:  # It was set for one back end.

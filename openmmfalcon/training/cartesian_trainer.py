@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -14,7 +15,7 @@ from openmmfalcon.flow.spaces import randomly_rotated
 from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.weights import Draws, concatenate, ess_fraction, scaled_weights, systematic_resample
 from openmmfalcon.inference.witnesses import Witnesses
-from openmmfalcon.inference.workers import torch_generator
+from openmmfalcon.inference.workers import Workers, torch_generator
 from openmmfalcon.molecule.labelling import as_held
 from openmmfalcon.training.base_trainer import SECONDS_BETWEEN_CHECKPOINTS, BaseTrainer
 from openmmfalcon.training.cartesian_fit import Recipe, fit_cartesian
@@ -61,8 +62,8 @@ class CartesianTrainer(BaseTrainer):
         if time_limit is None and (hours := self._hours_too_many(recipe)):
             raise FalconError(
                 f"Training the Cartesian model on {len(self._molecule.atoms)} atoms would take this CPU about "
-                f'{hours:,.0f} hours. Use the default architecture="internal", or device="cuda". To go ahead here, '
-                "call train(time_limit=...), best with a smaller network: architecture=Cartesian(width=...)."
+                f'{hours:,.1f} hours. Use the default architecture="internal", or device="cuda". To go ahead here, '
+                "call train(time_limit=...), or ask for less with architecture=Cartesian(width=..., iterations=...)."
             )
         frames = self._lessons(recipe, time_limit) if frames is None else as_held(frames, self._molecule)
         data = self._model.proposal.measure(frames)
@@ -74,9 +75,11 @@ class CartesianTrainer(BaseTrainer):
         record.ess = record.round_trip_error = record.heavy_shares = self._model.witnesses = None
         earlier_rounds, earlier_seconds, saved = record.rounds, record.seconds, monotonic()
         generator = self._target.generator(self._next_seed())
-        with Progress("Training the Cartesian model") as progress:
+        iterate = partial(next, fit_cartesian(self._model.proposal.flow, data, recipe, generator, seconds), None)
+        # A worker has none of the caller's autograd modes, and rounds alike on any number of cores.
+        with Progress("Training the Cartesian model") as progress, Workers(1) as workers:
             try:
-                for done in fit_cartesian(self._model.proposal.flow, data, recipe, generator, seconds):
+                while done := workers.run(iterate)[0]:
                     record.rounds, record.seconds = record.rounds + 1, earlier_seconds + monotonic() - started
                     progress.update("learning", _LEARNING_SHARE * done)
                     if monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
@@ -86,18 +89,20 @@ class CartesianTrainer(BaseTrainer):
                 record.finished = record.rounds >= self._model.recipe.iterations
                 progress.update("done", 1.0, record.ess)
             finally:
+                workers.wait()
                 record.seconds = earlier_seconds + monotonic() - started
                 self._checkpoint()
 
     def _default_recipe(self) -> Recipe:
-        """The iterations that are left, or half as many again as a first training takes."""
+        """The iterations that are left, and enough for a schedule of their own. A finished model gets all anew."""
         recipe = self._model.recipe
-        return replace(recipe, iterations=max(recipe.iterations - self._record.rounds, (recipe.iterations + 1) // 2))
+        left = recipe.iterations - (0 if self._record.finished else self._record.rounds)
+        return replace(recipe, iterations=max(left, math.ceil(recipe.iterations / 3)))
 
     def _cpu_seconds(self, points: int) -> float:
         """About how long a CPU would train on this many points; zero on a GPU."""
         work = points * _PASSES * self._model.proposal.cost
-        return work / (_CORE_SPEED * torch.get_num_threads()) if self._target.device.type == "cpu" else 0.0
+        return work / _CORE_SPEED if self._target.device.type == "cpu" else 0.0
 
     def _hours_too_many(self, recipe: Recipe) -> float | None:
         seconds = self._cpu_seconds(recipe.iterations * recipe.batch_size)
