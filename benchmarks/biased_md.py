@@ -56,8 +56,10 @@ def main() -> None:
     options = parser.parse_args()
     pdb = app.PDBFile(str(Path(__file__).parents[1] / "examples" / "structures" / "alanine_dipeptide.pdb"))
     system = app.ForceField("amber99sbildn.xml", "amber99_obc.xml").createSystem(pdb.topology)
-    start = pdb.getPositions(asNumpy=True)._value
-    force = FalconSampler(system, start, topology=pdb.topology).bias_force(implementation=options.implementation)
+    sampler = FalconSampler(system, pdb.positions, topology=pdb.topology)
+    # The file's own structure has φ > 0.
+    start = next(x for x in sampler.sample(2000).resample(20).positions._value if dihedral(x, PHI) < -1)
+    force = sampler.bias_force(implementation=options.implementation)
     biased = copy.deepcopy(system)
     biased.addForce(force)
     print(f"{force.bias} as a {type(force).__name__}\nreference population: {REFERENCE}\n")

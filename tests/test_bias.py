@@ -256,4 +256,5 @@ def test_a_simulation_that_blows_up_says_so():
 def test_the_example(run_example):
     output = run_example("biased_dynamics.py", 0.2)
     assert "(4, 6, 8, 14)" in output
-    assert re.search(r"with the bias undone: +0\.000", output)
+    # The structure starts at φ = 56°, and has no time to leave.
+    assert re.search(r"with the bias undone: +1\.000", output)

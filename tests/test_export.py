@@ -93,6 +93,13 @@ def test_the_files_own_code_draws_until_training_goes_on(butane, exported, monke
     assert len(calls) == 1
 
 
+def test_other_labels_of_equivalent_hydrogens_do_not_get_the_files_code(butane, exported):
+    mirrored = butane[2] * [1, 1, -1]
+    sampler = FalconSampler.from_torchscript(butane[0], exported, mirrored, seed=0)
+    ensemble = sampler.sample(500, refine=False)
+    assert sampler._molecule.held.contains(ensemble.positions._value[ensemble.weights != 0]).all()
+
+
 def test_the_trained_step_count_is_the_files_default(butane, butane_model, tmp_path):
     sampler = FalconSampler(butane[0], butane[2], model=butane_model)
     sampler._model.record.steps = 3
@@ -183,6 +190,6 @@ def test_a_failed_export_leaves_the_old_file(butane, butane_model, tmp_path, mon
 
 
 def test_the_example(run_example):
-    alone, loaded = (float(line.split()[-1]) for line in run_example("torchscript_export.py", 5000).splitlines()[-2:])
-    # Each has a standard error of about 0.01 kJ/mol.
+    alone, loaded = (float(line.split()[-1]) for line in run_example("torchscript_export.py").splitlines()[-2:])
+    # Each has a standard error of 0.005 to 0.01 kJ/mol.
     assert alone == pytest.approx(loaded, abs=0.06)

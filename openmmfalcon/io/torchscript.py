@@ -25,7 +25,7 @@ from openmmfalcon.io.atomic import write_atomically
 from openmmfalcon.io.container import write_failure
 from openmmfalcon.io.model_file import StoredModel, model_path, read_model, write_model
 from openmmfalcon.io.scripting import without_deprecation_warnings
-from openmmfalcon.training.model import Model
+from openmmfalcon.training.model import BaseModel
 
 FORMAT_VERSION = 1
 
@@ -104,10 +104,13 @@ class TorchScriptFile:
                 f"FalconSampler(system) to train a model for this one. The cause: {error}"
             ) from error
 
-    def code_for(self, model: Model) -> ExportedProposal | None:
-        """The file's code if it is for just this target. It has the labelling, constraints and masses built in."""
-        fields = self.stored.metadata
-        if model.target is None or (model.target, model.molecule.identity) != (fields["target"], fields["molecule"]):
+    def code_for(self, model: BaseModel) -> ExportedProposal | None:
+        """The file's code, if `model` has kept the file's coverage result.
+
+        Otherwise its weights may yet be trained, or it may differ in the labelling, constraints or masses, all of which
+        are built into the code.
+        """
+        if not model.record.is_covered:
             return None
         try:
             return ExportedProposal(self.data)
@@ -118,7 +121,7 @@ class TorchScriptFile:
             ) from error
 
 
-def write_torchscript(path: str | os.PathLike[str], model: Model, times: Tensor, temperature: float) -> None:
+def write_torchscript(path: str | os.PathLike[str], model: BaseModel, times: Tensor, temperature: float) -> None:
     """Write atomically: a failure raises FalconError and leaves any earlier file intact."""
     module = Exported(copy.deepcopy(model.proposal), times.clone()).cpu().requires_grad_(False).eval()
     description = {
