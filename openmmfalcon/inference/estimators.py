@@ -136,7 +136,10 @@ class Estimator:
         """−ln(Z / Z₀) and its error, where the same draws estimate Z₀ with these (n,) weights."""
         self.require_sound_weights()
         before = Estimator(replace(self._draws, log_weights=log_weights, signs=signs))
-        error = self._error(self._weights - before.weights, [self._overall])
+        terms = self._weights - before.weights
+        # A tail that both sets of weights have cancels, so only those of their difference count.
+        sides = [replace(self._overall, unseen=fit_tail(sign * self._by_family(terms)).unseen) for sign in (1, -1)]
+        error = self._error(terms, sides)
         return before.log_z - self.log_z, math.hypot(error, _ROUNDING)
 
     def partition(
