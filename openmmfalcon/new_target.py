@@ -104,8 +104,8 @@ def _difference(molecule: Molecule, known: Provenance, plain: set[tuple[int, int
     # A bare System was given the ensemble's topology, so only its masses can tell that it has other elements.
     old, new = (find_kinds(graph, masses, None) for masses in (known.masses, molecule.masses))
     for atom in molecule.atoms:
-        by_mass = {old[atom].symbol, new[atom].symbol}
-        if molecule.elements[atom] != known.elements[atom] or (len(by_mass) > 1 and None not in by_mass):
+        readings = {molecule.elements[atom], known.elements[atom]}, {old[atom].symbol, new[atom].symbol}
+        if any(len(symbols - {None}) > 1 for symbols in readings):
             return f"the element of {label(atom)}"
     for ends in sorted(molecule.constraints.keys() | known.constraints.keys()):
         if not math.isclose(molecule.constraints.get(ends, 0), known.constraints.get(ends, 0), rel_tol=1e-6):

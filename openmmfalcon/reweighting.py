@@ -40,14 +40,14 @@ _SETUP_CALLS, _CALLS_OF_A_BARRIER = 16, 4
 _AUDITED, _CALLS_OF_AN_AUDIT = 3, 12
 _FEWEST_WALKERS, _MOST_SCOUTS = 24, 4096
 _POPULATIONS, _FEWEST_PARTICLES, _PILOT_SIZES, _USUAL_STAGES = 64, 256, (32, 512), 12
-# New weights will do if they keep this share of the ESS, or half as many effective draws as a bridge would carry.
+# New weights will do if they keep this share of the ESS, or about as many effective draws as a bridge would give Z.
 _LEAST_KEPT_ESS = 0.1
 _SWEEPS = (1, 4)
-_REMEDY = "Sample the new target with its own FalconSampler: its free_energy() compares with this ensemble's."
+_REMEDY = "Or sample the new target with its own FalconSampler: its free_energy() compares with this ensemble's."
 
 
-class _OutOfCalls(UnreliableEstimateError):
-    pass
+class _NoBridge(Exception):
+    """A bridge cannot be tried."""
 
 
 class _MeteredScorer(Scorer):
@@ -69,7 +69,7 @@ class _MeteredScorer(Scorer):
     def _spend(self, calls: int) -> None:
         with self._counting:
             if calls > self.left:
-                raise _OutOfCalls("The energy calls ran out. Raise max_energy_calls.")
+                raise UnreliableEstimateError(f"The energy calls ran out. Raise max_energy_calls. {_REMEDY}")
             self.left -= calls
 
 
@@ -146,29 +146,33 @@ class _Reweighting:
         """The first attempt that is good, or else the best that can be trusted."""
         least_of_a_bridge = _FEWEST_PARTICLES * _USUAL_STAGES * self._passage.calls_of_a_sweep
         may_bridge = refine is not False and self._has_old_system and self._scorer.left > 1.5 * least_of_a_bridge
-        attempts = []
+        direct = None
         if refine is not True:
             direct = self._direct(self._scorer.left / (5 if may_bridge else 1))
-            enough = min(_LEAST_KEPT_ESS * Estimator(direct.before).ess, bridge_size / 2)
-            if direct.problem is None and direct.ess >= enough:
+            if not direct.problem and direct.ess >= min(
+                _LEAST_KEPT_ESS * Estimator(direct.before).ess, bridge_size / 4
+            ):
                 return direct
-            attempts.append(direct)
-        obstacle = None
-        if may_bridge:
-            try:
-                attempts.append(self._bridged(bridge_size))
-            except UnreliableEstimateError as error:
-                obstacle = str(error)
-        elif refine is False:
+        sound = [direct] if direct and not direct.problem else []
+        if refine is False:
             obstacle = "Leave out refine=False to bridge the gap."
         elif not self._has_old_system:
             obstacle = "A bridge needs the ensemble's own System, whose code its file lacks or has changed since."
+        elif not may_bridge:
+            obstacle = f"A bridge needs a max_energy_calls of about {round(3 * least_of_a_bridge, -3):,} or more."
         else:
-            obstacle = f"A bridge needs a max_energy_calls of about {3 * least_of_a_bridge:,} or more."
-        if sound := [attempt for attempt in attempts if attempt.problem is None]:
-            return max(sound, key=lambda attempt: attempt.ess)
-        reasons = [attempts[-1].problem if attempts else None, obstacle]
-        raise UnreliableEstimateError(" ".join([*filter(None, reasons), _REMEDY]))
+            try:
+                bridged = self._bridged(bridge_size)
+            except _NoBridge as error:
+                obstacle = str(error)
+            else:
+                # What has stopped the bridge may be a basin that the direct weights lack as well.
+                if bridged.problem:
+                    raise UnreliableEstimateError(f"{bridged.problem} Try a larger bridge_size. {_REMEDY}")
+                return min([bridged, *sound], key=lambda attempt: Estimator(attempt.draws).free_energy()[1])
+        if not sound:
+            raise UnreliableEstimateError(" ".join(filter(None, [direct and direct.problem, obstacle, _REMEDY])))
+        return sound[0]
 
     @cached_property
     def _families(self) -> int:
@@ -212,11 +216,9 @@ class _Reweighting:
 
     def _direct(self, calls: float) -> _Attempt:
         before, new = self._draws, self._passage.new
-        if self._new.keeps_system:
-            energies, method = before.energies, "directly"
-        else:
+        energies, method = before.energies, "directly"
+        if not (self._new.keeps_system and self._has_old_system):
             calls -= _CALLS_OF_AN_AUDIT
-            method = "directly"
             if calls < len(before):
                 groups = min(int(calls), self._families)
                 before = thin(before, groups, int(calls) // groups, self._rng)
@@ -252,15 +254,17 @@ class _Reweighting:
         self._progress.update("planning a bridge", 0.0)
         route = bridge.plan(passage, pilot, [each.places for each in self._found], planning)
         if route is None:
-            raise UnreliableEstimateError(f"The targets are too far apart for a bridge of {bridge.MOST_STAGES} stages.")
+            raise _NoBridge(f"The targets are too far apart for a bridge of {bridge.MOST_STAGES} stages.")
         populations, attempt = min(_POPULATIONS, self._families), None
         for sweeps in _SWEEPS:
             each = 1 + (len(route.stages) + bridge.WATCHED_STAGES) * sweeps * passage.calls_of_a_sweep
             count = min(particles, (self._scorer.left - _CALLS_OF_AN_AUDIT) / each)
             if count < _FEWEST_PARTICLES:
-                lead = f"{attempt.problem} A slower" if attempt else "The"
-                needed = each * _FEWEST_PARTICLES - int(self._scorer.left)
-                raise _OutOfCalls(f"{lead} bridge needs about {2 * needed:,} more in max_energy_calls.")
+                if attempt:
+                    return attempt
+                raise _NoBridge(
+                    f"The bridge needs a max_energy_calls of about {round(3 * each * _FEWEST_PARTICLES, -3):,}."
+                )
             size = int(count) // populations
             before, start = self._start(populations, size)
             while True:

@@ -10,6 +10,13 @@ from openmm import app, unit
 from openmmfalcon.errors import FalconError
 from openmmfalcon.training.progress import notify
 
+_LEAPFROGS = (
+    openmm.VerletIntegrator,
+    openmm.LangevinIntegrator,
+    openmm.LangevinMiddleIntegrator,
+    openmm.NoseHooverIntegrator,
+)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Seeds:
@@ -88,7 +95,27 @@ def _fitting_context(simulation: app.Simulation | openmm.Context, particles: int
 
 
 def _start(context: openmm.Context, positions: np.ndarray, temperature: float, rng: np.random.Generator) -> None:
+    integrator = context.getIntegrator()
     context.setPositions(positions.astype(np.float64))
-    context.applyConstraints(context.getIntegrator().getConstraintTolerance())
+    context.applyConstraints(integrator.getConstraintTolerance())
     context.computeVirtualSites()
     context.setVelocitiesToTemperature(temperature, int(rng.integers(1, 2**31)))
+    if type(integrator) in _LEAPFROGS:
+        _fit_velocities_to_step(context, integrator.getStepSize().value_in_unit(unit.picosecond))
+
+
+def _fit_velocities_to_step(context: openmm.Context, step: float) -> None:
+    """In equilibrium, a leapfrog integrator's mode of frequency ω has the mean square velocity (1 − ω²Δt²/4) kT/m.
+
+    Maxwell's velocities would heat the fast modes, so v becomes (1 − Δt² M⁻¹H / 8) v, with H v from two forces.
+    """
+    system = context.getSystem()
+    masses = np.array([system.getParticleMass(i).value_in_unit(unit.dalton) for i in range(system.getNumParticles())])
+    state = context.getState(getPositions=True, getVelocities=True, getForces=True)
+    positions, velocities = state.getPositions(asNumpy=True)._value, state.getVelocities(asNumpy=True)._value
+    context.setPositions(positions + velocities * step / 2)
+    context.computeVirtualSites()
+    change = context.getState(getForces=True).getForces(asNumpy=True)._value - state.getForces(asNumpy=True)._value
+    context.setPositions(positions)
+    context.setVelocities(velocities + step / 4 * change / np.where(masses > 0, masses, np.inf)[:, None])
+    context.applyVelocityConstraints(context.getIntegrator().getConstraintTolerance())

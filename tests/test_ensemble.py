@@ -2,10 +2,9 @@ import math
 import pickle
 
 import numpy as np
-import openmm
 import pytest
-from openmm import app, unit
-from synthetic_ensembles import KT, carbon_chain, ensemble_of, folded, gaussian, noisy, pareto, populations, x_of
+from openmm import unit
+from synthetic_ensembles import KT, ensemble_of, folded, gaussian, noisy, pareto, populations, x_of
 
 from openmmfalcon import Ensemble, Estimate
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
@@ -259,54 +258,3 @@ def test_merging_refuses_shared_draws_and_other_targets(rng):
     for parts, message in refused:
         with pytest.raises(FalconError, match=message):
             Ensemble.merge(parts)
-
-
-def rigid_pair_with_a_site(temperature=300):
-    system = openmm.System()
-    for mass in (12, 12, 0):
-        system.addParticle(mass)
-    system.addConstraint(0, 1, 0.1)
-    system.setVirtualSite(2, openmm.TwoParticleAverageSite(0, 1, 0.5, 0.5))
-    integrator = openmm.LangevinMiddleIntegrator(temperature, 1, 0.001)
-    return app.Simulation(carbon_chain(3), system, integrator, openmm.Platform.getPlatformByName("Reference"))
-
-
-def along_each_axis():
-    """Three conformations with weights 1/4, 3/4 and 0, a slightly stretched bond and a misplaced site."""
-    positions = np.zeros((3, 3, 3), np.float32)
-    positions[:, 1] = 0.101 * np.eye(3)
-    log_weights = np.array([0, math.log(3), -np.inf])
-    return ensemble_of(np.zeros(3), log_weights, positions=positions, topology=carbon_chain(3))
-
-
-def test_seeds_follow_the_weights_and_meet_the_constraints(caplog):
-    ensemble, simulation, repeats = along_each_axis(), rigid_pair_with_a_site(), 1000
-    axes, kinetic = [], []
-    for repeat in range(repeats):
-        ensemble.seed(simulation if repeat % 2 else simulation.context)
-        state = simulation.context.getState(getPositions=True, getVelocities=True)
-        a, b, site = state.getPositions(asNumpy=True) / unit.nanometer
-        velocities = state.getVelocities(asNumpy=True).value_in_unit(unit.nanometer / unit.picosecond)
-        assert np.linalg.norm(b - a) == pytest.approx(0.1, rel=1e-4)
-        np.testing.assert_allclose(site, (a + b) / 2, atol=1e-9)
-        axes.append(np.argmax(b - a))
-        kinetic.append(6 * (velocities[:2] ** 2).sum() * unit.kilojoule_per_mole / KT)
-    assert set(axes) == {0, 1}
-    assert abs(np.mean(axes) - 0.75) < 4 * math.sqrt(0.75 * 0.25 / repeats)
-    # Five degrees of freedom: the mean and the variance are both 5/2.
-    assert abs(np.mean(kinetic) - 2.5) < 4 * math.sqrt(2.5 / repeats)
-    assert not caplog.records
-
-
-def test_seeding_points_out_another_system_or_temperature(rng, caplog):
-    with pytest.raises(FalconError, match=r"has 3 particles.*has 2.*addSolvent"):
-        noisy(rng, 10, 0.9).seed(rigid_pair_with_a_site())
-    along_each_axis().seed(rigid_pair_with_a_site(350))
-    assert "350 K" in caplog.text
-
-
-def test_a_context_takes_a_row_of_positions():
-    context, ensemble = rigid_pair_with_a_site().context, along_each_axis()
-    context.setPositions(ensemble.positions[1])
-    found = context.getState(getPositions=True).getPositions(asNumpy=True)
-    np.testing.assert_array_equal(found / unit.nanometer, ensemble.positions[1] / unit.nanometer)

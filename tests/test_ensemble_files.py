@@ -6,13 +6,14 @@ import pickle
 import resource
 import tracemalloc
 from contextlib import contextmanager
+from pathlib import Path
 
 import mdtraj
 import numpy as np
 import pytest
 import safetensors.numpy
 from molecules import STRUCTURES
-from openmm import app
+from openmm import app, unit
 from synthetic_ensembles import carbon_chain, ensemble_of, folded, noisy, pareto, populations, x_of
 
 from openmmfalcon import Ensemble, FalconError, UnreliableEstimateError
@@ -69,6 +70,20 @@ def test_a_loaded_ensemble_gives_the_same_answers(rng, path, make):
     assert vars(loaded.free_energy()) == vars(ensemble.free_energy())
     assert vars(loaded.average(x_of(loaded))) == vars(ensemble.average(x_of(ensemble)))
     assert safetensors.numpy.load_file(path)["log_weights"].tobytes() == ensemble.log_weights.tobytes()
+
+
+def test_every_release_opens_format_1():
+    ensemble = Ensemble.load(Path(__file__).parent / "data" / "ensemble-format-1.safetensors", seed=0)
+    assert (len(ensemble), ensemble.temperature, ensemble.topology.getNumBonds()) == (200, 300 * unit.kelvin, 5)
+    assert ensemble.diagnostics.refined
+    assert ensemble.provenance["versions"]["openmmfalcon"] == "0.1.0"
+    assert ensemble.provenance["held"] == ["double bond MOL1:Cl0-MOL1:C1-MOL1:C2-MOL1:Cl3: trans"]
+    # As they were before it was saved.
+    assert ensemble.free_energy().value._value == pytest.approx(105.661045212)
+    assert ensemble.free_energy_change(reduced=True).value == pytest.approx(-0.169792348)
+    assert ensemble.average(ensemble.potential_energies).value._value == pytest.approx(12.518633935)
+    # It was reweighted from 290 K, and its System is still there to go back.
+    assert ensemble.reweight(temperature=290).free_energy_change(reduced=True).value == pytest.approx(0.169792348)
 
 
 def test_refusals_survive_a_file(rng, path):

@@ -6,6 +6,7 @@ is thrown away fixes the stages and the step sizes, so the estimate of Z stays u
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from openmmfalcon.inference.importance import batch_size
 from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.passage import Chains, Passage, Places, Reach
 from openmmfalcon.inference.smc import tuned
+from openmmfalcon.inference.target import finite_or_zero_weight
 from openmmfalcon.inference.weights import Draws, longest_step, resample_populations, scaled_weights
 from openmmfalcon.inference.workers import Workers
 
@@ -59,7 +61,10 @@ class _Run:
         self, passage: Passage, landmarks: Landmarks, start: Draws, rows: slice, size: int, seed: np.random.SeedSequence
     ) -> None:
         self.chains = Chains(passage, passage.measure(torch.from_numpy(start.positions[rows])), landmarks, seed)
-        self.log_weights, self.signs = start.log_weights[rows].reshape(-1, size), start.signs[rows]
+        # This is 0 but for rounding, unless the old System is not quite the one that the draws were made with.
+        correction = torch.from_numpy(start.energies[rows]) / passage.old.kt - self.chains.places.u_old
+        self.log_weights = (start.log_weights[rows] + finite_or_zero_weight(correction).numpy()).reshape(-1, size)
+        self.signs, self._new = start.signs[rows], passage.new
         self.progress = 0.0
         self._rng = np.random.default_rng(seed)
 
@@ -68,6 +73,18 @@ class _Run:
         increments = (progress - self.progress) * places.log_ratios.numpy().reshape(self.log_weights.shape)
         rows, self.log_weights = resample_populations(self.log_weights + increments, self._rng)
         self.chains.places, self.signs, self.progress = places.take(torch.from_numpy(rows)), self.signs[rows], progress
+
+    @torch.no_grad()
+    def finish(self, reach: Reach, sweeps: int) -> list[np.ndarray]:
+        """Move on at λ = 1. Returns positions, energies, log weights, signs, ln(p_new / p_old) and its drift."""
+        self.chains.drift.zero_()
+        for _ in range(sweeps):
+            self.chains.sweep(1.0, reach)
+        places, proposal = self.chains.places, self._new.proposal
+        positions = proposal.sites(proposal.conformations(places.torsions, places.whitened)[0])
+        log_weights = np.where(places.log_p(1).isfinite().numpy(), self.log_weights.ravel(), -np.inf)
+        fields = positions, places.u_new * self._new.kt, log_weights, self.signs, places.log_ratios, self.chains.drift
+        return [np.asarray(field) for field in fields]
 
 
 def plan(passage: Passage, pilot: Draws, sighted: list[Places], seed: np.random.SeedSequence) -> Plan | None:
@@ -116,30 +133,19 @@ def cross(
 ) -> Crossing:
     """Carry `start`, in populations of `size`, to the new target with so many `sweeps` at each stage."""
     step = size * max(batch_size(passage.new) // size, 1)
-    batches = [slice(first, first + step) for first in range(0, len(start), step)]
-    stages, landmarks = route
-    done: list[Stage] = []
+    firsts, stages = range(0, len(start), step), route.stages
 
-    @torch.no_grad()
-    def carry(order: tuple[slice, np.random.SeedSequence]) -> list[np.ndarray]:
-        run = _Run(passage, landmarks, start, order[0], size, order[1])
-        for stage in stages:
-            run.advance(stage.progress)
+    def begin(order: tuple[int, np.random.SeedSequence]) -> _Run:
+        return _Run(passage, route.landmarks, start, slice(order[0], order[0] + step), size, order[1])
+
+    with Workers(len(firsts)) as workers:
+        runs = workers.map(begin, zip(firsts, seed.spawn(len(firsts)), strict=True))
+        for done, stage in enumerate(stages, 1):
+            workers.map(partial(_Run.advance, progress=stage.progress), runs)
             for _ in range(sweeps):
-                run.chains.sweep(*stage)
-            done.append(stage)
-            on_progress(len(done) / (len(batches) * (len(stages) + WATCHED_STAGES)))
-        run.chains.drift.zero_()
-        for _ in range(WATCHED_STAGES * sweeps):
-            run.chains.sweep(*stages[-1])
-        places, proposal = run.chains.places, passage.new.proposal
-        positions = proposal.sites(proposal.conformations(places.torsions, places.whitened)[0])
-        log_weights = np.where(places.log_p(1).isfinite().numpy(), run.log_weights.ravel(), -np.inf)
-        energies, ratios, drift = places.u_new * passage.new.kt, places.log_ratios, run.chains.drift
-        return [positions.numpy(), energies.numpy(), log_weights, run.signs, ratios.numpy(), drift.numpy()]
-
-    with Workers(len(batches)) as workers:
-        parts = workers.map(carry, zip(batches, seed.spawn(len(batches)), strict=True))
+                workers.run(*(partial(run.chains.sweep, *stage) for run in runs))
+            on_progress(done / (len(stages) + WATCHED_STAGES))
+        parts = workers.map(partial(_Run.finish, reach=stages[-1].reach, sweeps=WATCHED_STAGES * sweeps), runs)
     positions, energies, log_weights, signs, log_ratios, drift = map(np.concatenate, zip(*parts, strict=True))
     draws = Draws(positions, energies, log_weights, signs, start.families)
     return Crossing(draws, log_ratios, _is_significant(drift, scaled_weights(log_weights, signs), size))

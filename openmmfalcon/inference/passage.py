@@ -48,6 +48,7 @@ class Passage:
         blend = _Blend([(old.scorer, (1 - progress) / old.kt), (new.scorer, progress / new.kt)])
         return Target(new.proposal, cast(Scorer, blend), 1.0)
 
+    @torch.no_grad()
     def place(self, torsions: Tensor, whitened: Tensor) -> "Places":
         positions, log_measure = self.new.proposal.conformations(torsions, whitened)
         new = self.new.scorer.energies(positions, threads=1, exact=False)

@@ -1,6 +1,7 @@
 """Writes conformations as DCD, XTC or PDB, and their weights as CSV."""
 
 import errno
+import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -82,11 +83,21 @@ def _write_xtc(path: Path, draws: Draws, topology: app.Topology) -> None:
 
 
 def _write_pdb(path: Path, draws: Draws, topology: app.Topology) -> None:
+    # OpenMM lays out one model, and the others only differ in their coordinates. That is many times as fast.
+    first = io.StringIO()
+    app.PDBFile.writeModel(topology, np.zeros((topology.getNumAtoms(), 3)), first, keepIds=True)
+    records = "".join(map(_as_template, first.getvalue().splitlines(keepends=True)))
+    template = f"MODEL %8d\n{records}ENDMDL\n"
     frames = (frame for chunk in _chunks(draws) for frame in 10 * chunk)
     with path.open("w", encoding="utf-8") as file:
-        for number, frame in enumerate(frames, 1):
-            app.PDBFile.writeModel(topology, frame.tolist(), file, modelIndex=number, keepIds=True)
+        file.writelines(template % (number, *frame.ravel().tolist()) for number, frame in enumerate(frames, 1))
         app.PDBFile.writeFooter(topology, file)
+
+
+def _as_template(record: str) -> str:
+    """A line of a PDB file as a %-format that takes its coordinates."""
+    parts = (record[:30], record[54:]) if record.startswith(("ATOM", "HETATM")) else (record,)
+    return "%8.3f%8.3f%8.3f".join(part.replace("%", "%%") for part in parts)
 
 
 def _write_table(path: Path, weights: np.ndarray, energies: np.ndarray) -> None:
