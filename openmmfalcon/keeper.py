@@ -90,7 +90,7 @@ class Keeper:
     @contextmanager
     def _training(self) -> Iterator[BaseTrainer]:
         """A trainer for the furthest model there is, while other jobs that want the same one wait."""
-        with self._cache.training_lock() if self._cache else nullcontext():
+        with self._cache.training_lock() if self._cache else nullcontext(), torch.inference_mode(False):
             cached = None if self._chosen_by_user else self._cached_model()
             if cached and cached.record.rounds >= self.model.record.rounds:
                 self._use(cached)

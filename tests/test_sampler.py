@@ -104,7 +104,7 @@ def test_the_users_objects_and_global_state_are_left_alone(butane):
 def test_the_users_torch_settings_do_not_matter():
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.no_grad():
+        with torch.inference_mode():
             assert beads(seed=0).sample(1000).ess_fraction > 0.9
     finally:
         torch.set_default_dtype(torch.float32)
