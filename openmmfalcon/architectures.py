@@ -64,7 +64,7 @@ def check_architecture(architecture: Any) -> None:
 
 
 class ModelMaker:
-    """Makes and restores one molecule's models, on the CPU. `target` is as in `BaseModel`."""
+    """Makes and restores one molecule's models, on the CPU and trainable in any mode. `target` is as in `BaseModel`."""
 
     def __init__(self, architecture: Architecture, molecule: Molecule, sites: nn.Module, target: str | None) -> None:
         self._is_cartesian = architecture != "internal"
@@ -77,6 +77,7 @@ class ModelMaker:
         """What tells its models from others in the cache."""
         return ["cartesian", self._settings] if self._is_cartesian else "internal"
 
+    @torch.inference_mode(False)
     def untrained(self, generator: torch.Generator) -> BaseModel:
         if not self._is_cartesian:
             return Model.untrained(self._molecule, self._sites, self._target, generator)
@@ -88,6 +89,7 @@ class ModelMaker:
         recipe = Recipe(**_among(self._settings, Recipe))
         return CartesianModel.untrained(design, recipe, self._molecule, self._sites, self._target, generator)
 
+    @torch.inference_mode(False)
     def restored(self, stored: StoredModel) -> BaseModel:
         """A file decides the architecture and the sizes. Settings of the recipe apply to further training."""
         found = stored.metadata.get("architecture", "internal")

@@ -205,7 +205,9 @@ def test_training_is_cached_resumed_repeated_and_continued(frames, monkeypatch):
         if stage == "learning" and done > 0.2:
             raise KeyboardInterrupt
 
-    assert torch.equal(*(weights(sampler(cache=False).train(frames)) for _ in range(2)))
+    with torch.inference_mode():
+        first = weights(sampler(cache=False).train(frames))
+    assert torch.equal(first, weights(sampler(cache=False).train(frames)))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(cartesian_trainer.Progress, "update", interrupt)
         sampler().train(frames)
@@ -224,6 +226,16 @@ def test_a_time_limit_replaces_the_iterations_unless_it_is_a_cap(frames):
     assert brief.train(frames, time_limit=100, thorough=False)._model.record.rounds == 2
 
 
+def test_a_brief_second_training_does_not_spoil_the_model(trained):
+    def ess():
+        return Estimator(draw(trained._target(), 400, time_grid(4, "edm"), np.random.SeedSequence(0))).ess
+
+    rounds, before = trained._model.record.rounds, ess()
+    record = trained.train(trained.sample(1000).resample(1000).positions, time_limit=0.3)._model.record
+    assert record.rounds > rounds and record.finished and record.heavy_shares is None
+    assert ess() > 0.7 * before
+
+
 def test_a_model_is_only_a_warm_start_at_another_temperature(water, model_file, trained):
     sampler = FalconSampler(water, temperature=360, model=model_file, architecture=Cartesian(cycle_weight=3))
     torch.testing.assert_close(sampler._model.proposal.state_dict(), trained._model.proposal.state_dict())
@@ -235,7 +247,7 @@ def test_the_papers_model_is_the_default_for_a_peptide_and_a_cpu_says_that_it_is
     sampler = FalconSampler(dipeptide_sampler._snapshot.system, architecture="cartesian", device="cpu")
     assert re.search(r"width 192, 6 blocks and 3,1\d\d,\d+ parameters", sampler.summary())
     assert sampler._model.recipe.objective == "meanflow" and sampler._model.recipe.cycle_weight == 10
-    with pytest.raises(FalconError, match=r"22 atoms would take this CPU about [\d.]+ hours"):
+    with pytest.raises(FalconError, match=r"22 atoms would take this CPU about \d+ hours"):
         sampler.sample(10)
     assert "_teacher" not in vars(sampler._keeper)
 

@@ -1,6 +1,7 @@
 """The FALCON paper's network: a diffusion transformer (Peebles and Xie, 2023) with one token for each point."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ class DiT(nn.Module):
         self.embed = Linear(3, width, generator)
         self.identities = uniform_parameter((n_points, width), 1, generator)
         self.start, self.end = _TimeEmbedding(conditioning, generator), _TimeEmbedding(conditioning, generator)
-        self.blocks = nn.ModuleList(Block(width, heads, conditioning, generator) for _ in range(blocks))
+        self.blocks: Any = nn.ModuleList(Block(width, heads, conditioning, generator) for _ in range(blocks))
         self.modulation, self.head = Linear(conditioning, 2 * width), Linear(width, 3)
         self.cost = n_points * blocks * width * (12 * width + 2 * n_points)
         widest = n_points * self.points.dimension * max(4 * width, heads * n_points)

@@ -40,7 +40,8 @@ def descend(
     """
     started = monotonic()
     live = copy.deepcopy(flow_map).requires_grad_()
-    parameters, averages = list(live.parameters()), [each.detach() for each in flow_map.parameters()]
+    parameters: list[Tensor] = list(live.parameters())
+    averages = [each.detach() for each in flow_map.parameters()]
     optimiser = torch.optim.AdamW(parameters, weight_decay=_WEIGHT_DECAY, fused=True)
     iteration, done = 0, 0.0
     while done < 1:

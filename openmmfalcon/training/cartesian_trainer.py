@@ -62,7 +62,7 @@ class CartesianTrainer(BaseTrainer):
         if time_limit is None and (hours := self._hours_too_many(recipe)):
             raise FalconError(
                 f"Training the Cartesian model on {len(self._molecule.atoms)} atoms would take this CPU about "
-                f'{hours:,.1f} hours. Use the default architecture="internal", or device="cuda". To go ahead here, '
+                f'{hours:,} hours. Use the default architecture="internal", or device="cuda". To go ahead here, '
                 "call train(time_limit=...), or ask for less with architecture=Cartesian(width=..., iterations=...)."
             )
         frames = self._lessons(recipe, time_limit) if frames is None else as_held(frames, self._molecule)
@@ -85,7 +85,7 @@ class CartesianTrainer(BaseTrainer):
                     if monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
                         self._checkpoint()
                         saved = monotonic()
-                self._choose_steps((record.rounds - earlier_rounds) * recipe.batch_size)
+                self._choose_steps(record.rounds - earlier_rounds, recipe.batch_size)
                 record.finished = record.rounds >= self._model.recipe.iterations
                 progress.update("done", 1.0, record.ess)
             finally:
@@ -104,14 +104,15 @@ class CartesianTrainer(BaseTrainer):
         work = points * _PASSES * self._model.proposal.cost
         return work / _CORE_SPEED if self._target.device.type == "cpu" else 0.0
 
-    def _hours_too_many(self, recipe: Recipe) -> float | None:
+    def _hours_too_many(self, recipe: Recipe) -> int | None:
         seconds = self._cpu_seconds(recipe.iterations * recipe.batch_size)
-        return seconds / 3600 if seconds > _LONGEST_ON_CPU else None
+        return math.ceil(seconds / 3600) if seconds > _LONGEST_ON_CPU else None
 
     def _fitting_into(self, seconds: float, recipe: Recipe) -> Recipe:
-        """With smaller batches if a few whole ones would use up the time."""
+        """Smaller batches if a few would use up the time, and steps too small to undo a longer training before."""
         excess = max(1.0, self._cpu_seconds(_FEWEST_ITERATIONS * recipe.batch_size) / seconds)
-        return replace(recipe, batch_size=max(1, int(recipe.batch_size / excess)))
+        rate = recipe.learning_rate / max(math.sqrt(excess), self._record.seconds / seconds)
+        return replace(recipe, batch_size=max(1, int(recipe.batch_size / excess)), learning_rate=rate)
 
     def _lessons(self, recipe: Recipe, time_limit: float | None) -> np.ndarray:
         """Equally weighted frames of the internal model: as many as take a small share of the training's time."""
@@ -121,10 +122,11 @@ class CartesianTrainer(BaseTrainer):
         draws = self._teacher(count, seed, time_limit and _TEACHING_SHARE * time_limit)
         return draws.positions[_picked(draws, count, seed)]
 
-    def _choose_steps(self, points_trained_on: int) -> None:
+    def _choose_steps(self, new_rounds: int, batch_size: int) -> None:
         """The pilots take a fixed share of the training's work. A draw costs a pass for each coordinate and step."""
-        draws = points_trained_on * _PASSES // (200 * self._model.proposal.n_noise)
-        draws = int(np.clip(draws, 4, 20_000))
+        for_a_round = batch_size * _PASSES / (200 * self._model.proposal.n_noise)
+        # A brief call must not judge a long-trained model by a handful of draws.
+        draws = int(np.clip(max(new_rounds * for_a_round, min(self._record.rounds * for_a_round, 1000)), 4, 20_000))
         choose_steps(self._target, self._record, draws, self._next_seed(), _STEP_COUNTS, self._model.grid)
 
     def _check_coverage(self) -> list[float]:
