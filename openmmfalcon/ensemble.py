@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -216,7 +217,7 @@ class Ensemble:
             refine: False only gives the draws new weights, and True always bridges by SMC, which makes new draws.
                 "auto" bridges where the new weights are too uneven or a basin is missing.
             max_energy_calls: The most conformations that the new System may score.
-            bridge_size: The number of draws that a bridge makes.
+            bridge_size: The most draws that a bridge makes.
         """
         from openmmfalcon.reweighting import reweighted
 
@@ -297,7 +298,8 @@ class Ensemble:
 
     def _subset(self, rows: np.ndarray) -> "Ensemble":
         """These rows, which must be whole families, for estimates only."""
-        return Ensemble(**vars(self._contents) | {"draws": take(self._draws, rows), "source": None}, rng=self._rng)
+        contents = replace(self._contents, draws=take(self._draws, rows), source=None)
+        return Ensemble(**vars(contents), rng=self._rng)
 
     def _mask(self, state: Any, name: str) -> np.ndarray:
         mask = np.asarray(state)

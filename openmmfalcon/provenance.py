@@ -70,7 +70,7 @@ class Provenance:
     def from_json(cls, stored: dict[str, Any]) -> "Provenance":
         centres = (HeldCentre(**each | {"neighbours": tuple(each["neighbours"])}) for each in stored["held"]["centres"])
         torsions = (HeldTorsion(**each | {"atoms": tuple(each["atoms"])}) for each in stored["held"]["torsions"])
-        converted = {
+        converted: dict[str, Any] = {
             "elements": tuple(stored["elements"]),
             "masses": np.array(stored["masses"]),
             "bonds": tuple(map(tuple, stored["bonds"])),

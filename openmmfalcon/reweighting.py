@@ -1,14 +1,12 @@
 """Carries an ensemble over to another target: by new weights where they will do, and otherwise by an SMC bridge."""
 
 import math
-import threading
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from openmmfalcon import arguments
 from openmmfalcon.contents import Contents, Source
@@ -20,6 +18,7 @@ from openmmfalcon.inference import bridge, sightings
 from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS, MAX_UNCOVERED
 from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.inference.importance import batch_size
+from openmmfalcon.inference.metering import CALLS_OF_AN_AUDIT, MeteredScorer, telling_rows
 from openmmfalcon.inference.passage import Passage
 from openmmfalcon.inference.scouts import scout
 from openmmfalcon.inference.target import Target
@@ -37,9 +36,9 @@ from openmmfalcon.training.progress import Progress
 _FEWEST_CALLS = 200
 # Perceiving the molecule and timing the platforms take at most so many calls, and some for each held torsion's barrier.
 _SETUP_CALLS, _CALLS_OF_A_BARRIER = 16, 4
-_AUDITED, _CALLS_OF_AN_AUDIT = 3, 12
 _FEWEST_WALKERS, _MOST_SCOUTS = 24, 4096
-_POPULATIONS, _FEWEST_PARTICLES, _PILOT_SIZES, _USUAL_STAGES = 64, 256, (32, 512), 12
+_POPULATIONS, _SMALLEST_POPULATION, _FEWEST_PARTICLES = 64, 16, 256
+_PILOT_SIZES, _USUAL_STAGES = (32, 512), 12
 # New weights will do if they keep this share of the ESS, or about as many effective draws as a bridge would give Z.
 _LEAST_KEPT_ESS = 0.1
 _SWEEPS = (1, 4)
@@ -48,29 +47,6 @@ _REMEDY = "Or sample the new target with its own FalconSampler: its free_energy(
 
 class _NoBridge(Exception):
     """A bridge cannot be tried."""
-
-
-class _MeteredScorer(Scorer):
-    """Scores at most `left` more conformations."""
-
-    left = math.inf
-    _counting = threading.Lock()
-
-    def energies(self, positions: Tensor, threads: int | None = None, *, exact: bool = True) -> Tensor:
-        self._spend(len(positions))
-        return super().energies(positions, threads, exact=exact)
-
-    def energies_and_forces(
-        self, positions: Tensor, threads: int | None = None, *, exact: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        self._spend(len(positions))
-        return super().energies_and_forces(positions, threads, exact=exact)
-
-    def _spend(self, calls: int) -> None:
-        with self._counting:
-            if calls > self.left:
-                raise UnreliableEstimateError(f"The energy calls ran out. Raise max_energy_calls. {_REMEDY}")
-            self.left -= calls
 
 
 class _Attempt(NamedTuple):
@@ -84,11 +60,13 @@ class _Attempt(NamedTuple):
     problem: str | None
 
 
+@torch.inference_mode(False)
 def reweighted(
     old: Contents, system: Any, temperature: Any, refine: Any, calls: Any, bridge_size: Any, rng: np.random.Generator
 ) -> Contents:
     """See `Ensemble.reweight`."""
     arguments.check_choice(refine, "refine", ("auto", True, False))
+    refine = refine if refine == "auto" else bool(refine)
     calls = math.inf if calls is None else arguments.whole_number(calls, "max_energy_calls", _FEWEST_CALLS)
     bridge_size = arguments.whole_number(bridge_size, "bridge_size", _FEWEST_PARTICLES)
     if old.parent:
@@ -128,7 +106,7 @@ class _Reweighting:
         self._draws, self._new, self._rng, self._progress = old.draws, new, rng, progress
         self._seed = np.random.SeedSequence(rng.integers(2**63, size=2).tolist())
         snapshot = new.snapshot
-        self._scorer = _MeteredScorer(
+        self._scorer = MeteredScorer(
             snapshot.system, parameters=snapshot.parameters, positions=known.start, platform=snapshot.platform
         )
         self._scorer.left = calls - _SETUP_CALLS - _CALLS_OF_A_BARRIER * len(known.held.torsions)
@@ -149,9 +127,8 @@ class _Reweighting:
         direct = None
         if refine is not True:
             direct = self._direct(self._scorer.left / (5 if may_bridge else 1))
-            if not direct.problem and direct.ess >= min(
-                _LEAST_KEPT_ESS * Estimator(direct.before).ess, bridge_size / 4
-            ):
+            enough = min(_LEAST_KEPT_ESS * Estimator(direct.before).ess, bridge_size / 4)
+            if not direct.problem and direct.ess >= enough:
                 return direct
         sound = [direct] if direct and not direct.problem else []
         if refine is False:
@@ -182,13 +159,13 @@ class _Reweighting:
         """One that gives the draws' own energies. A PythonForce may have changed since, or been passed again."""
         if self._new.keeps_system and known.fingerprint:
             return self._scorer
-        rows = self._audited_rows(self._draws.log_weights)
+        rows = telling_rows(self._draws.log_weights)
         positions, energies = torch.tensor(self._draws.positions[rows]), self._draws.energies[rows]
         if self._new.keeps_system or (system := known.usable_system()) is None:
             scorer: Scorer = self._scorer
         else:
             scorer = Scorer(system, parameters=known.parameters, positions=known.start)
-        return scorer if np.allclose(scorer.energies(positions).numpy(), energies, rtol=1e-5, atol=0.05) else None
+        return scorer if np.allclose(scorer.energies(positions).numpy(), energies, rtol=1e-6, atol=0.05) else None
 
     def _search(self) -> list[sightings.Sightings]:
         passage, molecule, zmatrix = self._passage, self._new.molecule, self._design.zmatrix
@@ -218,7 +195,7 @@ class _Reweighting:
         before, new = self._draws, self._passage.new
         energies, method = before.energies, "directly"
         if not (self._new.keeps_system and self._has_old_system):
-            calls -= _CALLS_OF_AN_AUDIT
+            calls -= CALLS_OF_AN_AUDIT
             if calls < len(before):
                 groups = min(int(calls), self._families)
                 before = thin(before, groups, int(calls) // groups, self._rng)
@@ -244,7 +221,7 @@ class _Reweighting:
                 energies[batch] = self._scorer.energies(torch.from_numpy(draws.positions[batch])).numpy()
                 self._progress.update("scoring", (start + size) / len(rows))
             log_weights = draws.log_weights + draws.energies / self._old_kt - energies / self._passage.new.kt
-            if self._is_confirmed(draws.positions, energies, log_weights):
+            if self._scorer.confirms(draws.positions, energies, log_weights):
                 return energies
 
     def _bridged(self, particles: int) -> _Attempt:
@@ -255,23 +232,24 @@ class _Reweighting:
         route = bridge.plan(passage, pilot, [each.places for each in self._found], planning)
         if route is None:
             raise _NoBridge(f"The targets are too far apart for a bridge of {bridge.MOST_STAGES} stages.")
-        populations, attempt = min(_POPULATIONS, self._families), None
+        attempt = None
         for sweeps in _SWEEPS:
             each = 1 + (len(route.stages) + bridge.WATCHED_STAGES) * sweeps * passage.calls_of_a_sweep
-            count = min(particles, (self._scorer.left - _CALLS_OF_AN_AUDIT) / each)
+            count = min(particles, (self._scorer.left - CALLS_OF_AN_AUDIT) / each)
             if count < _FEWEST_PARTICLES:
                 if attempt:
                     return attempt
                 raise _NoBridge(
                     f"The bridge needs a max_energy_calls of about {round(3 * each * _FEWEST_PARTICLES, -3):,}."
                 )
+            populations = min(_POPULATIONS, self._families, int(count) // _SMALLEST_POPULATION)
             size = int(count) // populations
             before, start = self._start(populations, size)
             while True:
                 result = bridge.cross(
                     passage, start, size, route, sweeps, crossing, partial(self._progress.update, "bridging")
                 )
-                if self._is_confirmed(result.draws.positions, result.draws.energies, result.draws.log_weights):
+                if self._scorer.confirms(result.draws.positions, result.draws.energies, result.draws.log_weights):
                     break
             attempt = self._judged(
                 result.draws, before, result.log_ratios, f"by an SMC bridge of {len(route.stages)} stages"
@@ -299,15 +277,3 @@ class _Reweighting:
             f"{method}, all but miss."
         )
         return _Attempt(draws, before, method, estimator.ess, missed, problem if missed > MAX_UNCOVERED else None)
-
-    def _is_confirmed(self, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray) -> bool:
-        """If not, the kernels at fault are not used again."""
-        rows = self._audited_rows(log_weights)
-        return self._scorer.audit(torch.tensor(positions[rows]), torch.tensor(energies[rows]))
-
-    @staticmethod
-    def _audited_rows(log_weights: np.ndarray) -> np.ndarray:
-        """The heaviest few, and the first few that have any weight, which are as random as any."""
-        rows = np.flatnonzero(log_weights > -np.inf)
-        few = min(_AUDITED, len(rows))
-        return np.union1d(rows[:few], rows[np.argpartition(log_weights[rows], -few)[-few:]]) if few else rows

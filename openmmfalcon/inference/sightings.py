@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
 from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.passage import Chains, Passage, Places, Reach
 from openmmfalcon.inference.searches import MASS_MARGIN, RELEVANT_ENERGY, annealed, quenched
@@ -29,16 +30,24 @@ _COMPARED_DRAWS = 20_000
 _ROUGHLY, OUTRIGHT = 10.0, 1000.0
 # A cell with a share of this many effective draws can be empty by chance, or hold too many walkers.
 _CHANCE_DRAWS = 10
+# Among few walkers, one or two that stray into an empty cell would pass for a basin.
+_STRAY_WALKERS = 2.5
 _SETTLING_SWEEPS = 3
 _MOST_ANNEALING_STEPS, _STEPS_OF_DYNAMICS = 65, 2500
 
 
 class Sightings(NamedTuple):
-    """Walkers. `shares` gives the part of the new target that each stands for, from the draws' ln Z and mean of u."""
+    """Walkers of one search.
+
+    Attributes:
+        shares: The part of the new target that each stands for, from the draws' ln Z and mean of u.
+        tolerance, strays: A cell may hold so many times the draws' share, and this share besides.
+    """
 
     places: Places
     shares: Callable[[float, float], np.ndarray]
     tolerance: float
+    strays: float = 0.0
 
 
 def calls_of_a_walker(passage: Passage, with_dynamics: bool) -> int:
@@ -62,8 +71,9 @@ def search(
         log_relevance = max(finds.log_mass + MASS_MARGIN - log_z, mean_of_draws - mean_energy)
         return np.full(size, math.exp(min(0.0, log_relevance)) / size)
 
+    found = Sightings(walkers, of_walkers, _ROUGHLY, max(_STRAY_WALKERS / size - MAX_UNCOVERED, 0.0))
     if not with_dynamics:
-        return [Sightings(walkers, of_walkers, _ROUGHLY)]
+        return [found]
     points, _, _, votes = quenched(passage.new, molecule, size // 3, mean_energy + RELEVANT_ENERGY, streams[2])
     rows = points.log_p.isfinite().nonzero()[:, 0]
     replicas = passage.place(points.torsions, points.whitened).take(rows)
@@ -73,7 +83,7 @@ def search(
         log_votes = votes[rows].log().numpy() + min(mean_of_draws - mean_energy, 0.0) / 2
         return np.exp(log_votes) * (log_votes > -RELEVANT_ENERGY / 2) / len(votes)
 
-    return [Sightings(walkers, of_walkers, _ROUGHLY), Sightings(replicas, of_replicas, OUTRIGHT)]
+    return [found, Sightings(replicas, of_replicas, OUTRIGHT)]
 
 
 def missed_share(
@@ -85,14 +95,14 @@ def missed_share(
     rows = systematic_resample(weights, _COMPARED_DRAWS, np.random.default_rng(0))
     torsions, energies = proposal.measure(draws.positions[rows])[0].numpy(), draws.energies[rows] / kt
     missed = 0.0
-    for places, shares_given, tolerance in found:
+    for places, shares_given, tolerance, strays in found:
         shares = shares_given(log_z, float(energies.mean()))
         cells = [
             *_ranges(places.torsions.numpy(), shares, torsions),
             *_tails(places.log_ratios.numpy(), shares, log_ratios[rows]),
             *_tails(-places.u_new.numpy(), shares, -energies),
         ]
-        missed = max(missed, *(sighted - tolerance * drawn for sighted, drawn in cells))
+        missed = max(missed, *(sighted - tolerance * drawn - strays for sighted, drawn in cells))
     return min(max(missed - _CHANCE_DRAWS / ess, 0.0), 1.0)
 
 
