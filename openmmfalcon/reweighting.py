@@ -41,7 +41,8 @@ _POPULATIONS, _SMALLEST_POPULATION, _FEWEST_PARTICLES = 64, 16, 256
 _PILOT_SIZES, _USUAL_STAGES = (32, 512), 12
 # New weights will do if they keep this share of the ESS, or about as many effective draws as a bridge would give Z.
 _LEAST_KEPT_ESS = 0.1
-_SWEEPS = (1, 4)
+# Sweeps at each stage of a first and a second attempt. Rings and folds change so rarely that a minor state would lag.
+_SWEEPS, _SWEEPS_IF_SLOW = (1, 4), (4, 12)
 _REMEDY = "Or sample the new target with its own FalconSampler: its free_energy() compares with this ensemble's."
 
 
@@ -118,11 +119,13 @@ class _Reweighting:
         target, old_scorer = Target(proposal, self._scorer, kt), self._find_old_scorer(known)
         self._has_old_system = old_scorer is not None
         self._passage = Passage(Target(proposal, old_scorer, self._old_kt) if old_scorer else target, target)
+        self._is_slow = self._design.zmatrix.has_rings_or_inversions or self._design.zmatrix.may_fold
+        self._sweeps = _SWEEPS_IF_SLOW if self._is_slow else _SWEEPS
         self._found = self._search()
 
     def best(self, refine: Any, bridge_size: int) -> _Attempt:
         """The first attempt that is good, or else the best that can be trusted."""
-        least_of_a_bridge = _FEWEST_PARTICLES * _USUAL_STAGES * self._passage.calls_of_a_sweep
+        least_of_a_bridge = _FEWEST_PARTICLES * _USUAL_STAGES * self._sweeps[0] * self._passage.calls_of_a_sweep
         may_bridge = refine is not False and self._has_old_system and self._scorer.left > 1.5 * least_of_a_bridge
         direct = None
         if refine is not True:
@@ -170,7 +173,7 @@ class _Reweighting:
     def _search(self) -> list[sightings.Sightings]:
         passage, molecule, zmatrix = self._passage, self._new.molecule, self._design.zmatrix
         old, new, (seed,) = passage.old, passage.new, self._seed.spawn(1)
-        with_dynamics, allowed = zmatrix.has_rings_or_inversions or zmatrix.may_fold, self._scorer.left / 3
+        with_dynamics, allowed = self._is_slow, self._scorer.left / 3
         usual = Effort.for_cost(self._scorer.context_seconds).group_size * min(max(1, new.proposal.n_soft // 7), 3)
         each = sightings.calls_of_a_walker(passage, with_dynamics)
         size = int(min(usual, allowed / each))
@@ -233,7 +236,7 @@ class _Reweighting:
         if route is None:
             raise _NoBridge(f"The targets are too far apart for a bridge of {bridge.MOST_STAGES} stages.")
         attempt = None
-        for sweeps in _SWEEPS:
+        for sweeps in self._sweeps:
             each = 1 + (len(route.stages) + bridge.WATCHED_STAGES) * sweeps * passage.calls_of_a_sweep
             count = min(particles, (self._scorer.left - CALLS_OF_AN_AUDIT) / each)
             if count < _FEWEST_PARTICLES:
