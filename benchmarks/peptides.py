@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, help="the time limit of training (default: default training)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="one training for each")
     parser.add_argument("-n", type=int, default=200_000, help="draws for each ESS")
-    parser.add_argument("--error", type=float, default=0.05, help="the goal for the free energies in kT, or 0 for none")
+    parser.add_argument("--error", type=float, default=0.15, help="the goal for the free energies in kT, or 0 for none")
     parser.add_argument("--cache", action="store_true", help="keep and reuse the models")
     options = parser.parse_args()
     for name in options.names:

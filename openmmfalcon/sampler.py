@@ -177,7 +177,7 @@ class FalconSampler:
             self._model.times(steps, grid),
             self._model.heavy_shares(steps, grid),
         )
-        refined = smc.is_needed(record.ess, heavy_shares[-1]) if refine == "auto" else bool(refine)
+        refined = record.ess < smc.LEAST_PLAIN_ESS if refine == "auto" else bool(refine)
         with Progress("Sampling") as progress:
             if refined:
                 stages = smc.plan(target, times, planning)

@@ -19,12 +19,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS
 from openmmfalcon.inference.importance import Batch, batch_size, collect
 from openmmfalcon.inference.particles import Particles
 from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.weights import Draws, longest_step
 from openmmfalcon.inference.workers import Workers
+
+# An SMC draw costs about 20 plain ones and has an ESS near 0.5, so it is the quicker way below a plain ESS of 0.025.
+# Up to twice that, plain weights have tails too heavy to trust.
+LEAST_PLAIN_ESS = 0.05
 
 _FEWEST_POPULATIONS = 64
 _LARGEST_POPULATION = 256
@@ -32,9 +35,6 @@ _PILOT_SIZE = 1024
 # The pilot lowers the temperature as far as keeps this share of the ESS.
 _KEPT_ESS = 0.9
 _SHORTEST_STEP, _LONGEST_STEP = 0.02, 0.5
-# An SMC draw costs about 20 plain ones and has an ESS near 0.5, so it is the quicker way below a plain ESS of 0.025.
-# Up to twice that, plain weights have tails too heavy to trust.
-_LEAST_PLAIN_ESS = 0.05
 _STIFF_ACCEPTANCE, _SOFT_ACCEPTANCE = 0.8, 0.35
 
 
@@ -45,12 +45,6 @@ class Stage:
     beta: float
     stiff_angle: float
     soft_angle: float
-
-
-def is_needed(plain_ess: float, uncovered: float) -> bool:
-    """Whether plain weights are too uneven, from a pilot's ESS fraction and the coverage check's heaviest share."""
-    # 1 / ESS is the mean weight under the target, and a pilot is too short to see the heaviest weights' part in it.
-    return plain_ess / (1 + plain_ess * uncovered * 3 * HEAVY_WEIGHTS[-1]) < _LEAST_PLAIN_ESS
 
 
 def plan(target: Target, times: Tensor, seed: np.random.SeedSequence) -> list[Stage]:
