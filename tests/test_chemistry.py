@@ -10,7 +10,7 @@ from molecules import generic, shuffled
 from openmm import app
 
 from openmmfalcon import FalconSampler, UnreliableEstimateError
-from openmmfalcon.inference.walkers import Walkers
+from openmmfalcon.inference import walkers
 from openmmfalcon.training.trainer import Trainer
 
 PHI = [4, 6, 8, 14]
@@ -68,7 +68,7 @@ def test_a_ring_flips_whichever_way_it_starts_and_however_its_atoms_are_ordered(
 
 
 def test_mirror_image_basins_that_no_local_move_connects_are_equally_populated(monkeypatch):
-    monkeypatch.setattr(Walkers, "_turned", lambda self, torsions: torsions)
+    monkeypatch.setattr(walkers, "turned", lambda torsions, generator: torsions)
     system, _, positions = generic("cyclohexane")
     ensemble = sample(system, positions)
     assert_agrees(ensemble.average(degrees(ensemble, [0, 1, 2, 3]) > 0), 0.5, 0.004)

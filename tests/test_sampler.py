@@ -237,7 +237,9 @@ def test_sampling_to_a_stated_precision(sampler_for):
         sampler_for().sample_until(mean_energy, 1 * unit.nanometer, max_draws=1000)
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("data/*.safetensors")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("data/format-*.safetensors")), ids=lambda path: path.stem
+)
 def test_models_of_every_released_format_still_work(path, rounds):
     system, _, positions = generic("OC1CCOC1", app.HBonds)
     assert FalconSampler(system, positions, model=path, seed=0).sample(10_000).ess_fraction > 0.8

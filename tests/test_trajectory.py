@@ -37,7 +37,9 @@ def test_arrays_quantities_and_trajectories_give_the_same_frames(molecule):
     assert read_frames(frames[0], molecule, limit=10).shape == (1, 22, 3)
 
 
-@pytest.mark.parametrize("name", ["a.dcd", "a.DCD", "a.xtc", "a.trr", "a.PDB", "a.pdb.gz", "a.gro", "é 1.0.xyz", "é.dcd"])
+@pytest.mark.parametrize(
+    "name", ["a.dcd", "a.DCD", "a.xtc", "a.trr", "a.PDB", "a.pdb.gz", "a.gro", "é 1.0.xyz", "é.dcd"]
+)
 def test_files_are_read(molecule, tmp_path, name):
     frames = numbered(molecule, 4)
     plain = tmp_path / name.lower().replace("é", "e")

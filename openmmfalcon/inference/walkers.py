@@ -23,7 +23,7 @@ _OFFERS = 8
 # The range of ln(w^β / q), about the walkers' median, that the tilt answers to. With no bounds it would drive walkers
 # out of a basin as soon as the model overshoots there, and the basin would be forgotten.
 _TILTED = (-2.0, 6.0)
-_NEGLECTED, _FEWEST_STIRRED, _STIRRING_STEPS = 3.0, 8, 30
+_STIRRING_STEPS = 30
 
 
 class Visits(NamedTuple):
@@ -68,21 +68,17 @@ class Walkers:
         self.points = copies.where(copies.log_p > points.log_p - _BROKEN_SYMMETRY, points)
 
     @torch.no_grad()
-    def stir(self, constraints: Constraints, most: int, beta: float) -> None:
-        """Run dynamics on the walkers that the model neglects most.
+    def stir(self, rows: Tensor, constraints: Constraints) -> None:
+        """Run dynamics on these walkers. In a tight fold that the model fits badly, all other moves are refused."""
+        old = self.points.take(rows)
+        start, _ = self.target.proposal.conformations(old.torsions, old.whitened)
+        end = langevin(self.target, start, constraints, [self.target.kt] * _STIRRING_STEPS, self.generator)
+        new = self.target.score_positions(end.positions)
+        self.points = self.points.put(rows, new.where(new.log_p.isfinite(), old))
 
-        In a tight fold that the model fits badly, all other moves are refused, and a few points cannot teach it.
-        """
-        points = self.points
-        excess = beta * self._weighed()[1] - self.target.proposal.warp.log_density(points.torsions)
-        excess, rows = (excess - excess.median()).nan_to_num(0).topk(most)
-        rows = rows[excess > _NEGLECTED]
-        if len(rows) >= _FEWEST_STIRRED:
-            old = points.take(rows)
-            start, _ = self.target.proposal.conformations(old.torsions, old.whitened)
-            end = langevin(self.target, start, constraints, [self.target.kt] * _STIRRING_STEPS, self.generator)
-            new = self.target.score_positions(end.positions)
-            self.points = points.put(rows, new.where(new.log_p.isfinite(), old))
+    def log_ratios(self, points: Points, beta: float) -> Tensor:
+        """ln(w^β / q) of any points, under the model as it is now."""
+        return beta * self._weighed(points)[1] - self.target.proposal.warp.log_density(points.torsions)
 
     @torch.no_grad()
     def advance(self, beta: float, tilt: float, relax: bool) -> tuple[Visits, Visits]:
@@ -114,7 +110,7 @@ class Walkers:
             return warp.log_density(torsions) if tilt else torsions.new_zeros(torsions.shape[1])
 
         torsions, whitened = self.points[:2]
-        (noise, log_w), log_q = self._weighed(), density(torsions)
+        (noise, log_w), log_q = self._weighed(self.points), density(torsions)
         self._centre = (beta * log_w - log_q).median().nan_to_num(0, 0, 0)
         moved = torch.zeros_like(log_w, dtype=torch.bool)
         for _ in range(moves):
@@ -132,9 +128,9 @@ class Walkers:
             self.points = self.points.put(rows, self.target.score(torsions[:, rows], whitened[:, rows]))
         return Visits(self.points, log_w, log_q)
 
-    def _weighed(self) -> tuple[Tensor, Tensor]:
-        """The walkers' ε and ln w."""
-        stiff, points = self.target.proposal.stiff, self.points
+    def _weighed(self, points: Points) -> tuple[Tensor, Tensor]:
+        """ε and ln w."""
+        stiff = self.target.proposal.stiff
         noise, log_q = stiff.inverse(points.whitened, stiff.condition(points.torsions))
         return noise, finite_or_zero_weight(points.log_p - log_q)
 

@@ -17,12 +17,15 @@ from openmmfalcon.inference.workers import Workers
 from openmmfalcon.molecule.automorphisms import Symmetries
 from openmmfalcon.training.adam import Adam
 from openmmfalcon.training.objectives import stiff_loss, warp_loss
+from openmmfalcon.training.reminders import Reminders
 
-_TILT = 0.5
+# Walkers then gather in step with each state's share of the weights' variance.
+_TILT = 1.0
 # The first group of walkers is kept hotter than the model, so that rare basins are learned from enough points.
 _HEATS = (0.65, 1.0)
 _ROUNDS_BETWEEN_SWAPS = 3
 _WALKERS_FOR_A_FIND = 6
+_FEWEST_STIRRED = 8
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Learner:
         self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
         self._memory: deque[Visits] = deque(maxlen=2 * len(_HEATS) * effort.remembered_rounds)
         self._symmetries, self._constraints, self._rounds = symmetries, constraints, 0
+        self._reminders = Reminders(effort.group_size // 8)
         self._warp_optimiser = Adam(target.proposal.warp.parameters())
         self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
 
@@ -106,8 +110,7 @@ class Learner:
             self._workers.map(lambda group: group.swap(self._symmetries), self._groups)
         relax = self._rounds % 2 == 0
         if not relax:
-            stir = partial(self._groups[-1].stir, self._constraints, self._effort.group_size // 8, beta)
-            self._workers.run(stir)
+            self._workers.run(partial(self._attend_to_neglected, beta))
         moves = (
             partial(group.advance, heat * beta, _TILT, relax) for group, heat in zip(self._groups, _HEATS, strict=True)
         )
@@ -120,6 +123,12 @@ class Learner:
         latest = log_ratios[-2 * self._effort.group_size :]
         log_weights = torch.cat([draws.log_w - draws.log_q for _, draws in pairs])
         return RoundReport(log_weights, overlap(latest.numpy(force=True)))
+
+    def _attend_to_neglected(self, beta: float) -> None:
+        """Dynamics turns a few neglected points into enough different ones to learn from."""
+        rows = self._reminders.exchange(self._groups[-1], beta)
+        if len(rows) >= _FEWEST_STIRRED:
+            self._groups[-1].stir(rows, self._constraints)
 
     def _normalised(self, beta: float) -> tuple[Tensor, Tensor]:
         """The flattened, normalised ln p(θ) and ln(p / q) of all remembered visits."""
