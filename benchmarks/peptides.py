@@ -14,6 +14,7 @@ from alanines import NAMES_HELP, PAPER, Peptide, basin_free_energies
 from paper_metrics import clipped_ess_fraction
 
 from openmmfalcon import Ensemble, Estimate, FalconSampler, UnreliableEstimateError
+from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS
 
 
 def describe_ess(sampler: FalconSampler, n: int) -> str:
@@ -37,10 +38,12 @@ def run(name: str, seed: int, options: argparse.Namespace) -> Estimate | None:
     peptide = Peptide.named(name)
     started = time.perf_counter()
     sampler = peptide.sampler(seed=seed, cache=options.cache).train(time_limit=options.seconds)
+    if options.unchecked:
+        sampler._model.record.heavy_shares = [0.0] * len(HEAVY_WEIGHTS)
     sampler.sample(1)  # includes the coverage check
     seconds = time.perf_counter() - started
     print(f"{name}, seed {seed}: trained in {seconds:.0f} s, {describe_ess(sampler, options.n)}", flush=True)
-    if not options.error:
+    if options.unchecked:
         return None
     started = time.perf_counter()
     ensemble = sampler.sample_until(basins, options.error)
@@ -55,7 +58,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, help="the time limit of training (default: default training)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="one training for each")
     parser.add_argument("-n", type=int, default=200_000, help="draws for each ESS")
-    parser.add_argument("--error", type=float, default=0.15, help="the goal for the free energies in kT, or 0 for none")
+    parser.add_argument("--error", type=float, default=0.15, help="the goal for the free energies in kT")
+    parser.add_argument("--unchecked", action="store_true", help="ESS only: no coverage check, and so no repairs")
     parser.add_argument("--cache", action="store_true", help="keep and reuse the models")
     options = parser.parse_args()
     for name in options.names:

@@ -7,3 +7,7 @@ class FalconError(Exception):
 
 class UnreliableEstimateError(FalconError):
     """The samples cannot support the estimate that was asked for."""
+
+
+class HeavyTailError(UnreliableEstimateError):
+    """The cause is a heavy tail of the weights, which more draws cure only slowly."""

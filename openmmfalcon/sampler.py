@@ -229,7 +229,8 @@ class FalconSampler:
         """
         max_draws = arguments.whole_number(max_draws, "max_draws")
         sample = partial(self.sample, steps=steps, grid=grid, refine=refine, executor=executor)
-        return precision.sample_until(sample, estimate, error, max_draws)
+        refined = partial(sample, refine=True) if refine == "auto" else None
+        return precision.sample_until(sample, estimate, error, max_draws, refined)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, for `FalconSampler(system, model=path)`. It is trained first if need be."""

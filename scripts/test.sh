@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
 # Sets up, then runs the tests. Arguments go to pytest.
 source "$(dirname "$0")/setup.sh"
-python -m pytest "$@"
+# Two processes of one thread each finish sooner than one of two.
+OMP_NUM_THREADS=1 python -m pytest --numprocesses=2 --dist=loadfile "$@"

@@ -15,13 +15,20 @@ def cache_folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(scope="session")
+def examples_cache(tmp_path_factory):
+    """One folder for all examples and test processes, so that each molecule is trained once."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "examples-cache"
+
+
 @pytest.fixture
-def run_example(tmp_path, tmp_path_factory):
-    """Runs a script of `examples/` in an empty folder and returns what it prints. All examples share one cache."""
+def run_example(tmp_path, examples_cache):
+    """Runs a script of `examples/` in an empty folder and returns what it prints."""
 
     def run(name, *arguments):
         command = [sys.executable, Path(__file__).parents[1] / "examples" / name, *map(str, arguments)]
-        environment = os.environ | {"OPENMMFALCON_CACHE": str(tmp_path_factory.getbasetemp() / "examples-cache")}
+        environment = os.environ | {"OPENMMFALCON_CACHE": str(examples_cache)}
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return result.stdout

@@ -136,10 +136,9 @@ def test_help_and_missing_files_import_nothing_slow():
         assert not {"torch", "openmm", "numpy"} & set(run.stderr.split())
 
 
-def test_the_example_writes_its_plots(tmp_path, tmp_path_factory):
+def test_the_example_writes_its_plots(tmp_path, examples_cache):
     script = 'openmmfalcon() { "$PYTHON" -m openmmfalcon "$@"; }; source "$0" -n 20000'
-    cache = tmp_path_factory.getbasetemp() / "examples-cache"
-    environment = os.environ | {"PYTHON": sys.executable, "OPENMMFALCON_CACHE": str(cache)}
+    environment = os.environ | {"PYTHON": sys.executable, "OPENMMFALCON_CACHE": str(examples_cache)}
     subprocess.run(["bash", "-c", script, EXAMPLES / "command_line.sh"], cwd=tmp_path, env=environment, check=True)
     files = contents(tmp_path / "dipeptide")
     assert all(files[f"{name}.png"].startswith(b"\x89PNG") for name in ("energies", "convergence", "ramachandran"))

@@ -193,8 +193,7 @@ class Estimator:
         return self._error(self._weights * deviations, self._sides(deviations, subject))
 
     def require_sound_weights(self) -> None:
-        if self.problem is not None:
-            raise UnreliableEstimateError(self.problem)
+        replace(self._overall, problem=self.problem).require()
 
     def finite_values(self, values: np.ndarray, name: str) -> np.ndarray:
         """float64 values that are finite even at weightless draws, or a refusal."""

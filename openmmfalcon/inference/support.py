@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from openmmfalcon.errors import UnreliableEstimateError
+from openmmfalcon.errors import HeavyTailError, UnreliableEstimateError
 from openmmfalcon.inference.diagnostics import fit_tail
 from openmmfalcon.inference.weights import effective_count
 
@@ -19,6 +19,7 @@ MAX_UNSEEN_SHARE = 0.3
 
 Z95 = 1.96
 REMEDY = "Draw more samples, train for longer, or sample with refine=True."
+_REMEDY_FOR_A_TAIL = "Sample with refine=True, or train for longer. More draws help only slowly."
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,18 @@ class Support:
         families: the effective number of independent families in it.
         unseen: what its tail may hide.
         problem: why it cannot be trusted, or None.
+        heavy: whether that is its tail.
     """
 
     total: float
     families: float
     unseen: float
     problem: str | None
+    heavy: bool = False
 
     def require(self) -> None:
         if self.problem is not None:
-            raise UnreliableEstimateError(self.problem)
+            raise (HeavyTailError if self.heavy else UnreliableEstimateError)(self.problem)
 
     def acting_by(self, slope: float) -> "Support":
         """With `unseen` in the units of an estimate that changes with the sum at this slope."""
@@ -87,9 +90,12 @@ def judge(terms: np.ndarray, sums: np.ndarray, family_count: int, subject: str, 
         )
     elif tail.unseen > (HARMLESS_UNSEEN_SHARE if heavy else MAX_UNSEEN_SHARE) * total:
         flaw = f"has a heavy tail (Pareto index {tail.index:.2f}): draws too rare to have been seen would move it"
+        return Support(total, families, tail.unseen, f"{subject} {flaw}. {_REMEDY_FOR_A_TAIL}", heavy=True)
     else:
         return Support(total, families, tail.unseen, None)
-    return Support(total, families, tail.unseen, f"{subject} {flaw}. {REMEDY}")
+    # A tail is to blame too where a handful of very many terms outweigh the rest.
+    heavy = heavy and int(np.count_nonzero(terms)) > 100 * standard.fewest
+    return Support(total, families, tail.unseen, f"{subject} {flaw}. {REMEDY}", heavy)
 
 
 def widened(variance: float, sides: list[Support]) -> float:

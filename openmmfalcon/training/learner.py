@@ -19,8 +19,9 @@ from openmmfalcon.training.adam import Adam
 from openmmfalcon.training.objectives import stiff_loss, warp_loss
 from openmmfalcon.training.reminders import Reminders
 
-# Walkers then gather in step with each state's share of the weights' variance.
-_TILT = 1.0
+# At a tilt of 1, walkers gather in step with each state's share of the weights' variance. That, and recalling neglected
+# points, would only chase clashes and noise until the model overlaps the bulk of the target by this much.
+_EARLY_TILT, _TILT, _FITS_THE_BULK = 0.5, 1.0, 0.4
 # The first group of walkers is kept hotter than the model, so that rare basins are learned from enough points.
 _HEATS = (0.65, 1.0)
 _ROUNDS_BETWEEN_SWAPS = 3
@@ -76,7 +77,7 @@ class Learner:
         self._groups = workers.map(partial(Walkers, target, torsions, effort.group_size), generators)
         self._memory: deque[Visits] = deque(maxlen=2 * len(_HEATS) * effort.remembered_rounds)
         self._symmetries, self._constraints, self._rounds = symmetries, constraints, 0
-        self._reminders = Reminders(effort.group_size // 8)
+        self._reminders, self._overlap = Reminders(effort.group_size // 8), 0.0
         self._warp_optimiser = Adam(target.proposal.warp.parameters())
         self._stiff_optimiser = Adam(target.proposal.stiff.parameters())
 
@@ -111,8 +112,9 @@ class Learner:
         relax = self._rounds % 2 == 0
         if not relax:
             self._workers.run(partial(self._attend_to_neglected, beta))
+        tilt = _TILT if self._overlap > _FITS_THE_BULK else _EARLY_TILT
         moves = (
-            partial(group.advance, heat * beta, _TILT, relax) for group, heat in zip(self._groups, _HEATS, strict=True)
+            partial(group.advance, heat * beta, tilt, relax) for group, heat in zip(self._groups, _HEATS, strict=True)
         )
         pairs = self._workers.run(*moves)
         self._memory.extend(visits for pair in pairs for visits in pair)
@@ -122,11 +124,13 @@ class Learner:
         )
         latest = log_ratios[-2 * self._effort.group_size :]
         log_weights = torch.cat([draws.log_w - draws.log_q for _, draws in pairs])
-        return RoundReport(log_weights, overlap(latest.numpy(force=True)))
+        report = RoundReport(log_weights, overlap(latest.numpy(force=True)))
+        self._overlap += (report.overlap - self._overlap) / 5
+        return report
 
     def _attend_to_neglected(self, beta: float) -> None:
         """Dynamics turns a few neglected points into enough different ones to learn from."""
-        rows = self._reminders.exchange(self._groups[-1], beta)
+        rows = self._reminders.exchange(self._groups[-1], beta, recall=self._overlap > _FITS_THE_BULK)
         if len(rows) >= _FEWEST_STIRRED:
             self._groups[-1].stir(rows, self._constraints)
 

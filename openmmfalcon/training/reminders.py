@@ -23,13 +23,15 @@ class Reminders:
         self._batches: deque[Points] = deque(maxlen=_KEPT_BATCHES)
 
     @torch.no_grad()
-    def exchange(self, walkers: Walkers, beta: float) -> torch.Tensor:
+    def exchange(self, walkers: Walkers, beta: float, recall: bool) -> torch.Tensor:
         """Keep the most neglected walkers, and move the best served ones to kept points that are neglected again.
 
-        Returns the rows of the walkers that are now the most neglected.
+        Unless `recall`, nothing is kept or moved. Returns the rows of the walkers that are now the most neglected.
         """
         generator, count = walkers.generator, len(walkers.points.log_p)
-        picks = random_rows(len(self._batches), _BATCHES_LOOKED_AT, generator).tolist() if self._batches else []
+        picks = (
+            random_rows(len(self._batches), _BATCHES_LOOKED_AT, generator).tolist() if recall and self._batches else []
+        )
         pool = Points.join([walkers.points, *(self._batches[pick] for pick in set(picks))])
         excess = walkers.log_ratios(pool, beta)
         excess = (excess - excess[:count].median()).nan_to_num(0)
@@ -41,7 +43,7 @@ class Reminders:
 
         everyone = torch.arange(len(excess), device=excess.device)
         own, recalled = neglected(everyone[:count]), neglected(everyone[count:])
-        if len(own):
+        if recall and len(own):
             self._batches.append(pool.take(own))
         everyone[excess[:count].argsort()[: len(recalled)]] = recalled
         rows = everyone[:count]
