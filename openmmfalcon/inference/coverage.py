@@ -64,7 +64,7 @@ def check_coverage(
         votes = (heavy * finds.votes).numpy(force=True) * math.exp(min(0.0, log_relevance))
         shares = np.minimum(votes.mean(1), 1)
         count = round(shares[-1] * size)
-        rows = systematic_resample(votes[-1], count, np.random.default_rng(seed)) if count else []
+        rows = systematic_resample(votes[-1], count, np.random.default_rng(seed)) if count else np.empty(0)
         return Coverage(shares.tolist(), points.take(torch.as_tensor(rows, dtype=torch.long, device=target.device)))
 
     with Workers(len(searches)) as workers:
