@@ -4,12 +4,15 @@ import math
 
 import openmm
 import pytest
+import torch
 from exact import KT, assert_agrees, bond_integral
 from molecules import chain
 from scipy.integrate import quad
 from scipy.special import gammaln, ive, logsumexp
 
 from openmmfalcon import FalconSampler
+from openmmfalcon.inference.dynamics import langevin
+from openmmfalcon.training.harmonic_start import start_harmonic
 
 BEADS, DEPTH, FOLDED_ANGLE = 7, 72.0, 2.6
 
@@ -53,3 +56,14 @@ def test_a_fold_that_no_search_finds_is_learned_once_it_is_shown(shown_by):
     else:
         sampler = FalconSampler(folding_chain(), folded, seed=0)
     assert_agrees(sampler.sample(30_000).free_energy(), folding_free_energy(), 0.1)
+
+
+@pytest.mark.parametrize("stiffness", [5e4, 2e7])
+def test_the_searches_dynamics_is_thermal_however_stiff_the_bonds(stiffness):
+    system, _, positions = chain(2, stiffness=stiffness)
+    sampler = FalconSampler(system, positions, seed=0)
+    target = sampler._target()
+    start_harmonic(target, sampler._model.design.zmatrix, positions)
+    start = torch.tensor(positions, dtype=torch.float32).repeat(2000, 1, 1)
+    energies = langevin(target, start, {}, [KT] * 2000, torch.Generator().manual_seed(0)).energies[-1]
+    assert float(energies.mean()) == pytest.approx(0.5, abs=4 * math.sqrt(0.5 / len(start)))

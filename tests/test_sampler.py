@@ -242,5 +242,8 @@ def test_sampling_to_a_stated_precision(sampler_for):
 )
 def test_models_of_every_released_format_still_work(path, rounds):
     system, _, positions = generic("OC1CCOC1", app.HBonds)
-    assert FalconSampler(system, positions, model=path, seed=0).sample(10_000).ess_fraction > 0.8
+    sampler = FalconSampler(system, positions, model=path, seed=0)
+    # It was stored after a weaker coverage check than today's.
+    assert not sampler._model.record.is_covered
+    assert sampler.sample(10_000).ess_fraction > 0.8
     assert not rounds

@@ -11,7 +11,8 @@ from torch import Tensor
 from openmmfalcon.inference.target import Target
 
 # Equilibrium does not depend on masses, and equal ones allow a longer step.
-_MASS, _STEP, _FRICTION = 12.0, 0.0035, 4.0  # Da, ps, 1/ps
+_MASS, _LONGEST_STEP, _FRICTION = 12.0, 0.0035, 4.0  # Da, ps, 1/ps
+_LARGEST_TURN = 1.4  # radians of a bond's vibration in one step; 2 is unstable
 _CONSTRAINT_SPRING = 3e5  # kJ/mol/nm²
 _HOT_KT = 12.0  # kJ/mol: a chair flips within picoseconds, and a carbon does not invert
 _HOT_STEPS, _COOLING_STEPS, _SETTLING_STEPS, _MEASURED_STEPS = 400, 900, 150, 250
@@ -34,7 +35,8 @@ def langevin(
     velocities = torch.empty_like(start).normal_(0, math.sqrt(kts[0] / _MASS), generator=generator)
     first, second = start.new_tensor(list(constraints), dtype=torch.long).view(-1, 2).T
     lengths = start.new_tensor(list(constraints.values()))[:, None]
-    kept = math.exp(-_FRICTION * _STEP)
+    step = _stable_step(target)
+    kept = math.exp(-_FRICTION * step)
     history = []
     for kt in kts:
         energies, forces = target.scorer.energies_and_forces(positions, threads=1, exact=False)
@@ -44,9 +46,9 @@ def langevin(
             pulls = bonds * (_CONSTRAINT_SPRING * (lengths / bonds.norm(dim=2, keepdim=True) - 1))
             forces.index_add_(1, first, pulls).index_add_(1, second, pulls, alpha=-1)
         # The "middle" scheme.
-        positions.add_(velocities.add_(forces, alpha=_STEP / _MASS), alpha=_STEP / 2)
+        positions.add_(velocities.add_(forces, alpha=step / _MASS), alpha=step / 2)
         velocities.mul_(kept).add_(noise.normal_(0, math.sqrt((1 - kept**2) * kt / _MASS), generator=generator))
-        positions.add_(velocities, alpha=_STEP / 2)
+        positions.add_(velocities, alpha=step / 2)
     return Run(positions, torch.stack(history) / target.kt)
 
 
@@ -64,3 +66,9 @@ def quench(target: Target, start: Tensor, constraints: Constraints, generator: t
     kts = [hot] * _HOT_STEPS + cooling + [target.kt] * (_SETTLING_STEPS + _MEASURED_STEPS)
     positions, energies = langevin(target, start, constraints, kts, generator)
     return Run(positions, energies[-_MEASURED_STEPS:])
+
+
+def _stable_step(target: Target) -> float:
+    """Replicas that blow up find nothing, which would pass for full coverage. The narrowest coordinate is a bond."""
+    stiffness = target.kt / float(target.proposal.stiff.cholesky.square().sum(1).min())
+    return min(_LONGEST_STEP, _LARGEST_TURN / math.sqrt(2 * stiffness / _MASS))
