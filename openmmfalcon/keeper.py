@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from openmm import unit
 
 from openmmfalcon.architectures import Architecture, ModelMaker
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.energy.virtual_sites import VirtualSites
 from openmmfalcon.errors import FalconError
+from openmmfalcon.estimate import thermal_energy
 from openmmfalcon.inference.importance import draw
 from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.weights import Draws
@@ -64,8 +64,7 @@ class Keeper:
         return self._chosen_by_user or self.model.record.finished
 
     def target(self) -> Target:
-        kt = unit.MOLAR_GAS_CONSTANT_R * self._snapshot.temperature * unit.kelvin
-        return Target(self.model.proposal, self._scorer(), kt.value_in_unit(unit.kilojoule_per_mole))
+        return Target(self.model.proposal, self._scorer(), thermal_energy(self._snapshot.temperature)._value)
 
     def train(self, frames: np.ndarray | None, time_limit: float | None, thorough: bool) -> None:
         """Train at the user's wish. A first call that asks for nothing more than the cache holds is already met."""

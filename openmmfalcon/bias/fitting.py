@@ -16,6 +16,7 @@ from openmmfalcon.bias.solute import Solute
 from openmmfalcon.bias.torsion_bias import MOST_TORSIONS, TorsionBias
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
+from openmmfalcon.estimate import thermal_energy
 from openmmfalcon.molecule.geometry import dihedral
 from openmmfalcon.molecule.graph import BondGraph
 from openmmfalcon.molecule.molecule import Molecule
@@ -67,7 +68,7 @@ def bias_force(
 
     q = joint_density(np.stack([angles[each] for each in chosen]), weights)
     epsilon = q.max() * math.exp(-max(profiles[each].depth for each in chosen))
-    kt = (unit.MOLAR_GAS_CONSTANT_R * ensemble.temperature).value_in_unit(unit.kilojoule_per_mole)
+    kt = thermal_energy(ensemble.temperature._value)._value
     bias = TorsionBias(
         torsions=chosen,
         table=kt * (1 - 1 / float(bias_factor)) * np.log(q + epsilon),

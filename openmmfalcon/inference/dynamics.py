@@ -1,4 +1,4 @@
-"""Batched Cartesian dynamics. It owes nothing to the model, so it finds and explores folds that the model lacks."""
+"""Batched Cartesian dynamics on the System's forces alone, which finds and explores folds that the model lacks."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,10 +1,10 @@
 """Jumps of torsions to where some earlier conformation had them, which pass between basins in one step."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
+
+from openmmfalcon.inference.moves import wrapped
 
 _EACH = 128
 # Concentrations of the von Mises laws: widths of about 6°, 13° and 26°, and a uniform law that lets any point leave.
@@ -43,8 +43,3 @@ class Landmarks:
             self._log_norms, features.T, self._pulls[:, run].flatten(0, 1), beta=run.start - run.stop
         )
         return exponents.logsumexp(1)
-
-
-def wrapped(angles: Tensor) -> Tensor:
-    """In [−π, π)."""
-    return (angles + math.pi) % math.tau - math.pi

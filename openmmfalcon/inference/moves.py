@@ -17,6 +17,11 @@ def refreshed(noise: Tensor, angle: float, generator: torch.Generator) -> Tensor
     return torch.empty_like(noise).normal_(0, math.sin(angle), generator=generator).add_(noise, alpha=math.cos(angle))
 
 
+def wrapped(angles: Tensor) -> Tensor:
+    """In [−π, π)."""
+    return (angles + math.pi) % math.tau - math.pi
+
+
 def turned(torsions: Tensor, generator: torch.Generator) -> Tensor:
     """A symmetric proposal for torsions (d, B): one to three neighbouring ones are redrawn, nudged or mirrored."""
     dimension, count = torsions.shape
@@ -27,7 +32,7 @@ def turned(torsions: Tensor, generator: torch.Generator) -> Tensor:
     reach = (0.2 + size).masked_fill(kind < 0.5, math.pi)
     steps = reach * torch.empty_like(torsions).uniform_(-1, 1, generator=generator)
     moved = torch.where(kind > 0.85, -torsions, torsions + steps)
-    return ((moved + math.pi) % math.tau - math.pi).where(chosen, torsions)
+    return wrapped(moved).where(chosen, torsions)
 
 
 def accepts(log_ratio: Tensor, generator: torch.Generator) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.energy.scorer import Scorer
-from openmmfalcon.inference.landmarks import Landmarks, wrapped
-from openmmfalcon.inference.moves import accepts, glide_noise
+from openmmfalcon.inference.landmarks import Landmarks
+from openmmfalcon.inference.moves import accepts, glide_noise, wrapped
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
 from openmmfalcon.inference.workers import torch_generator
 
