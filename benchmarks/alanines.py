@@ -46,7 +46,7 @@ class Peptide(NamedTuple):
     def kt(self) -> float:
         return GAS_CONSTANT * self.temperature
 
-    def reference(self, folder: Path, seconds: float | None = None) -> Reference:
+    def reference(self, folder: Path, seconds: float | None = None, seed: int = 0) -> Reference:
         """The run by OpenMM alone in `folder`, started or extended to `seconds`. The default suits the size."""
         case, serialized = Case(folder, self.temperature), openmm.XmlSerializer.serialize(self.system)
         if not (folder / SYSTEM_FILE).exists():
@@ -55,7 +55,7 @@ class Peptide(NamedTuple):
             (folder / SYSTEM_FILE).write_text(serialized)
         elif openmm.XmlSerializer.serialize(case.load()[0]) != serialized:
             raise SystemExit(f"The run in {folder} is of another System. Name another folder, or delete that one.")
-        extend(case, len(self.positions) ** 3 / 200 if seconds is None else seconds)
+        extend(case, len(self.positions) ** 3 / 200 if seconds is None else seconds, seed)
         return Reference.read(case)
 
 

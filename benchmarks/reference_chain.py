@@ -94,7 +94,12 @@ class Chain:
     """`positions` (N, 3) in nm and their true `energy` in kJ/mol."""
 
     def __init__(
-        self, system: openmm.System, topology: app.Topology, positions: np.ndarray, temperature: float, seed: int
+        self,
+        system: openmm.System,
+        topology: app.Topology,
+        positions: np.ndarray,
+        temperature: float,
+        seed: tuple[int, ...],
     ) -> None:
         if system.getNumConstraints():
             raise ValueError("the peptide reference needs a System without constraints")

@@ -29,22 +29,22 @@ _SPLIT_BLOCKS = 20
 _LARGEST_DRIFT = 4  # standard errors
 
 
-def extend(case: Case, seconds: float) -> None:
+def extend(case: Case, seconds: float, seed: int) -> None:
     """Run until the folder holds `seconds` of processor time, unless another process is already at it."""
     try:
         with FileLock(case.folder / "running.lock", timeout=0):
-            _extend(case, seconds)
+            _extend(case, seconds, seed)
     except Timeout:
         print(f"{case.folder} is being extended by another process, and is read as it stands")
 
 
-def _extend(case: Case, seconds: float) -> None:
+def _extend(case: Case, seconds: float, seed: int) -> None:
     frames, energies, spent = _read_parts(case)
     if spent >= seconds:
         return
     system, structure = case.load()
     start = frames[-1].astype(float) if frames else structure.getPositions(asNumpy=True).value_in_unit(unit.nanometer)
-    chain = Chain(system, structure.topology, start, case.temperature, seed=len(frames))
+    chain = Chain(system, structure.topology, start, case.temperature, seed=(len(frames), seed))
 
     def adapt() -> None:
         chain.adapt(*(np.array(series[len(series) // 4 :]) for series in (frames, energies)))
