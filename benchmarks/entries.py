@@ -22,7 +22,7 @@ from openmm import app, unit
 from openmmfalcon import FalconSampler, UnreliableEstimateError
 
 _SIZES = (1, 10_000, 100_000, 1_000_000, 10_000_000)
-_WARM_UP, _MOST_BY_COMMAND, _DRAWS_ON_TWO_CORES = 10_000, 1_000_000, 500_000
+_SMALL, _MOST_BY_COMMAND, _DRAWS_ON_TWO_CORES = 10_000, 1_000_000, 500_000
 _BASELINE = "import torch, openmm"
 _FIRST_DRAWS = """
 import sys
@@ -36,11 +36,9 @@ Row = dict[int, Cost | None]  # None is a refusal.
 
 
 def time_sized_calls(calls: Calls, sizes: list[int]) -> dict[str, Row]:
-    # The first call of each kind imports its libraries.
-    for entry in calls.of_ensemble(calls.sampler.sample(_WARM_UP, refine=False)).values():
-        _cost(entry.call)
     rows: dict[str, Row] = defaultdict(dict)
-    for n in sizes:
+    # First calls import and compile, so the results of a first round are overwritten.
+    for n in (_SMALL, *sizes):
         print(f"n = {n:,}", file=sys.stderr)
         rows["`sample(n)`"][n], ensemble = of_call(partial(calls.sampler.sample, n, refine=False))
         for name, entry in (calls.of_sampler(ensemble) | calls.of_ensemble(ensemble)).items():
@@ -71,7 +69,7 @@ def time_processes(peptide: Peptide, folder: Path, sizes: list[int]) -> tuple[di
         "`openmmfalcon folder`, one molecule": command("folder", molecule.parent, *options, "-o", folder / "table"),
     }
     sample = partial(command, "sample", molecule, *options, "-o", folder / "results", "--overwrite", "-n")
-    return fixed, {n: sample(n) for n in sizes if _WARM_UP <= n <= _MOST_BY_COMMAND}
+    return fixed, {n: sample(n) for n in sizes if _SMALL <= n <= _MOST_BY_COMMAND}
 
 
 def two_cores_against_one(sampler: FalconSampler, n: int) -> str:
@@ -84,8 +82,8 @@ def two_cores_against_one(sampler: FalconSampler, n: int) -> str:
 
 
 def growth(row: Row) -> str:
-    """The factors in time and in memory from the second largest size to the largest."""
-    costs = [cost for cost in row.values() if cost]
+    """The factors in time and in memory over the last tenfold step in n."""
+    costs = [cost for n, cost in sorted(row.items()) if cost and n >= _SMALL]
     if len(costs) < 2:
         return ""
     small, large = costs[-2:]
@@ -122,7 +120,7 @@ def main() -> None:
         )
         rows = time_sized_calls(calls, sizes) | {"`openmmfalcon sample -n`": by_command}
     print_table(
-        ["n", *(f"{n:,}" for n in sizes), "last step"],
+        ["n", *(f"{n:,}" for n in sizes), "last tenfold step"],
         ([name, *(row.get(n, " ") or "refused" for n in sizes), growth(row)] for name, row in rows.items()),
     )
     print(f"\n{two_cores_against_one(calls.sampler, min(sizes[-1], _DRAWS_ON_TWO_CORES))}")

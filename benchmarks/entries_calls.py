@@ -85,8 +85,8 @@ class Calls:
 
     def of_ensemble(self, ensemble: Ensemble) -> dict[str, Entry]:
         n, energies, file = len(ensemble), ensemble.potential_energies, self._folder / "ensemble.safetensors"
-        atoms = list(plots.backbone(ensemble).values())[-1] if n > 1 else [range(4)] * 2
-        phi, psi = mdtraj.compute_dihedrals(ensemble.to_mdtraj(), [list(each) for each in atoms]).T.copy()
+        frames = ensemble.to_mdtraj()
+        phi, psi = (angles(frames)[1][:, -1] for angles in (mdtraj.compute_phi, mdtraj.compute_psi))
         left, cosine, sine, one_more = phi > 0, np.cos(psi), np.sin(psi), self.sampler.sample(1, refine=False)
 
         def trajectory(suffix: str, most: int) -> Entry:

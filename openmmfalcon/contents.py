@@ -1,31 +1,17 @@
 """Everything that an ensemble holds, and how merging and resampling change it."""
 
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 from openmm import app
 
 from openmmfalcon import arguments
 from openmmfalcon.errors import FalconError
+from openmmfalcon.inference.copies import Parent, ResampledEstimator
 from openmmfalcon.inference.diagnostics import ModelDiagnostics
-from openmmfalcon.inference.estimators import Estimator, ResampledEstimator
-from openmmfalcon.inference.weights import Draws, concatenate, effective_count
+from openmmfalcon.inference.estimators import Estimator
+from openmmfalcon.inference.weights import Draws, concatenate
 from openmmfalcon.provenance import Provenance
-
-
-@dataclass(frozen=True)
-class Parent:
-    """What equally weighted copies remember of the `Estimator` of the draws that they were picked from."""
-
-    problem: str | None
-    tail_index: float
-    ess: float
-    distinct_draws: float
-    reduced_free_energy: tuple[float, float] | None
-
-    def free_energy(self) -> tuple[float, float] | None:
-        return self.reduced_free_energy
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +49,15 @@ class Contents:
     def estimator(self) -> Estimator:
         if self.parent is None:
             return Estimator(self.draws, self.model.unseen_share(len(self.draws)))
-        return ResampledEstimator(self.draws, cast(Estimator, self.parent), self.parent.distinct_draws)
+        return ResampledEstimator(self.draws, self.parent)
 
 
-def take(draws: Draws, rows: np.ndarray) -> Draws:
-    families = None if draws.families is None else draws.families[rows]
-    return Draws(draws.positions[rows], draws.energies[rows], draws.log_weights[rows], draws.signs[rows], families)
+def subset(contents: Contents, rows: np.ndarray) -> Contents:
+    """These ascending rows, which must be whole families, for estimates only."""
+    # The first so many rows need no copy.
+    chosen = slice(len(rows)) if rows[-1] == len(rows) - 1 else rows
+    arrays = {name: array[chosen] for name, array in vars(contents.draws).items() if array is not None}
+    return replace(contents, draws=Draws(**arrays), source=None)
 
 
 def resampled(contents: Contents, estimator: Estimator, rows: np.ndarray) -> Contents:
@@ -76,10 +65,7 @@ def resampled(contents: Contents, estimator: Estimator, rows: np.ndarray) -> Con
     old, n = contents.draws, len(rows)
     families = rows if old.families is None else old.families[rows]
     draws = Draws(old.positions[rows], old.energies[rows], np.full(n, estimator.log_z), np.ones(n, np.int8), families)
-    free_energy = None if estimator.problem else estimator.free_energy()
-    distinct = effective_count(np.bincount(rows))
-    parent = Parent(estimator.problem, estimator.tail_index, estimator.ess, distinct, free_energy)
-    return replace(contents, draws=draws, parent=parent, source=None)
+    return replace(contents, draws=draws, parent=Parent.of(estimator, rows), source=None)
 
 
 def merged(parts: list[Contents]) -> Contents:

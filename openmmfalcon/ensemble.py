@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,14 +11,15 @@ import openmm
 from openmm import app, unit
 
 from openmmfalcon import arguments
+from openmmfalcon.analysis.averages import average
 from openmmfalcon.analysis.conformer_table import ConformerTable
 from openmmfalcon.analysis.conformers import find_conformers
 from openmmfalcon.analysis.derived import derive
 from openmmfalcon.analysis.surface import Surface, free_energy_surface
-from openmmfalcon.contents import Contents, merged, resampled, take
+from openmmfalcon.contents import Contents, merged, resampled, subset
 from openmmfalcon.ensemble_file import read_ensemble, write_ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
-from openmmfalcon.estimate import Estimate, in_kj_per_mol, split_units, with_units
+from openmmfalcon.estimate import Estimate, in_kj_per_mol
 from openmmfalcon.inference.diagnostics import Diagnostics
 from openmmfalcon.inference.weights import (
     MAX_NEGATIVE_SHARE,
@@ -28,8 +28,8 @@ from openmmfalcon.inference.weights import (
     scaled_weights,
     systematic_resample,
 )
-from openmmfalcon.io.container import file_path
 from openmmfalcon.io.frames import write_frames
+from openmmfalcon.io.paths import file_path
 from openmmfalcon.seeding import Seeds, make_seeds, seed_simulation
 
 if TYPE_CHECKING:
@@ -144,17 +144,7 @@ class Ensemble:
         true for every draw gives exactly 1, with an error that bounds what may have been missed. Values at draws of
         weight zero are ignored, NaN included.
         """
-        array, units = split_units(values)
-        if array.dtype.kind not in "biuf":
-            raise FalconError(f"average needs real numbers or booleans, not values of type {array.dtype}.")
-        if array.shape[:1] != (len(self),):
-            raise FalconError(f"average needs one row for each draw, shape ({len(self)}, ...), but got {array.shape}.")
-        value, error = np.empty(array.shape[1:]), np.empty(array.shape[1:])
-        for index in np.ndindex(value.shape):
-            name = f"values[:, {', '.join(map(str, index))}]" if index else "the values"
-            value[index], error[index] = self._estimator.average(array[:, *index], name)
-        results = (value, error) if value.ndim else (float(value), float(error))
-        return Estimate(*(with_units(result, units) for result in results))
+        return average(self, values)
 
     def free_energy_difference(self, a: Any, b: Any) -> Estimate:
         """F(b) − F(a) = −kT ln(p_b / p_a) in kJ/mol, for boolean masks of shape (n,)."""
@@ -276,6 +266,7 @@ class Ensemble:
         """A copy of every conformation, zero weights included, so that frame i has weight `weights[i]`."""
         import mdtraj
 
+        arguments.check_fits_in_memory(len(self), self._draws.positions.shape[1])
         # mdtraj superposes and centres in place.
         return mdtraj.Trajectory(self._draws.positions.copy(), mdtraj.Topology.from_openmm(self.topology))
 
@@ -297,9 +288,7 @@ class Ensemble:
         return Ensemble(**vars(contents), rng=self._rng.spawn(1)[0])
 
     def _subset(self, rows: np.ndarray) -> "Ensemble":
-        """These rows, which must be whole families, for estimates only."""
-        contents = replace(self._contents, draws=take(self._draws, rows), source=None)
-        return Ensemble(**vars(contents), rng=self._rng)
+        return Ensemble(**vars(subset(self._contents, rows)), rng=self._rng)
 
     def _mask(self, state: Any, name: str) -> np.ndarray:
         mask = np.asarray(state)

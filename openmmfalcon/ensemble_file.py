@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from openmmfalcon.contents import Contents, Parent, Source
+from openmmfalcon.contents import Contents, Source
 from openmmfalcon.errors import FalconError
+from openmmfalcon.inference.copies import Parent
 from openmmfalcon.inference.diagnostics import ModelDiagnostics
 from openmmfalcon.inference.weights import Draws
 from openmmfalcon.io.container import Container

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from openmm import unit
 
+from openmmfalcon.errors import FalconError
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
@@ -40,13 +42,23 @@ def in_kj_per_mol(value: Any, error: Any, temperature: float) -> Estimate:
 
 def split_units(values: Any) -> tuple[np.ndarray, unit.Unit | None]:
     """An array and its unit, from an array, a Quantity or a list of Quantities."""
-    if isinstance(values, list | tuple) and values and unit.is_quantity(values[0]):
-        units = values[0].unit
-        return np.asarray([value.value_in_unit(units) for value in values]), units
-    if unit.is_quantity(values):
-        # value_in_unit would copy the array.
-        return np.asarray(values._value), values.unit
-    return np.asarray(values), None
+    units = None
+    try:
+        if isinstance(values, list | tuple) and values and unit.is_quantity(values[0]):
+            units = values[0].unit
+            values = [value.value_in_unit(units) for value in values]
+        elif unit.is_quantity(values):
+            # value_in_unit would copy the array.
+            values, units = values._value, values.unit
+        array = np.asarray(values)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise FalconError(f"Values must make one array, with one unit for all or none ({error}).") from error
+    if np.ma.is_masked(values):
+        raise FalconError(
+            "Every draw counts, so values cannot be masked out. For an average within a state, use "
+            "derive(lambda total, share: total / share, np.where(state, values, 0), state)."
+        )
+    return array, units
 
 
 def with_units(value: Any, units: unit.Unit | None) -> Any:

@@ -14,7 +14,6 @@ from openmmfalcon.analysis.surface import free_energy_surface
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.estimate import Estimate, split_units, thermal_energy
-from openmmfalcon.inference.estimators import ResampledEstimator
 from openmmfalcon.inference.support import FEWEST_FAMILIES
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ def convergence(
     `estimate` is a function from an Ensemble to an Estimate, or (n,) values to average; the default is the free energy.
     Sizes at which it is refused are left out.
     """
-    if isinstance(ensemble._estimator, ResampledEstimator):
+    if ensemble._contents.parent:
         raise FalconError("A resampled ensemble holds copies, in no order. Plot the convergence of its parent.")
     if estimate is None:
         estimate, label = Ensemble.free_energy, label or "Free energy"

@@ -1,7 +1,9 @@
 import math
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from openmm import unit
 from synthetic_ensembles import KT, ensemble_of, folded, gaussian, noisy, pareto, populations, x_of
@@ -154,6 +156,11 @@ def test_averages_keep_shapes_and_units(rng):
         (lambda e: e.average(np.zeros(99)), r"shape \(100, ...\)"),
         (lambda e: e.average(1.0), "one row"),
         (lambda e: e.average(lambda x: x), "real numbers"),
+        (lambda e: e.average([[1.0]] * 99 + [[1.0, 2.0]]), "one array"),
+        (lambda e: e.average([1 * unit.nanometer] * 99 + [1.0]), "one unit"),
+        (lambda e: e.average([1 * unit.nanometer] * 99 + [1 * unit.kelvin]), "one unit"),
+        (lambda e: e.average(np.ma.masked_less(x_of(e), 0)), "masked"),
+        (lambda e: e.free_energy_surface(np.ma.log(x_of(e))), "masked"),
         (lambda e: e.free_energy_difference(np.arange(100), np.arange(100)), "boolean mask"),
         (lambda e: e.free_energy_difference(np.ones(100, bool), np.ones((100, 1), bool)), "State b"),
         (lambda e: e.resample(0), "1 or more"),
@@ -185,6 +192,13 @@ def test_arrays_handed_out_are_shared_but_cannot_be_changed(rng):
     trajectory.center_coordinates()
     assert not ensemble.positions._value[:, 0].any()
     assert pickle.loads(pickle.dumps(ensemble)).ess == ensemble.ess
+
+
+def test_a_copy_that_the_memory_cannot_hold_is_refused(rng, monkeypatch):
+    ensemble = noisy(rng, 1000, 0.9)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(FalconError, match="memory is free"):
+        ensemble.to_mdtraj()
 
 
 def test_diagnostics_by_hand(rng):

@@ -88,6 +88,17 @@ def test_convergence_follows_the_first_draws():
     assert values[-3] == pytest.approx(np.average(x[: int(draws[-3])] > 2.2, weights=weights[: int(draws[-3])]))
 
 
+def test_convergence_copies_no_positions():
+    ensemble, shared = gaussian(np.random.default_rng(0), 1000), []
+
+    def estimate(part):
+        shared.append(np.shares_memory(part.positions._value, ensemble.positions._value))
+        return part.free_energy()
+
+    plots.convergence(ensemble, estimate)
+    assert len(shared) > 10 and all(shared)
+
+
 def test_convergence_never_splits_a_population():
     ensemble = populations(np.random.default_rng(0), 32, 70)
     draws, _ = plots.convergence(ensemble, lambda part: part.average(x_of(part))).lines[1].get_data()

@@ -13,6 +13,7 @@ from scipy.stats import vonmises
 from synthetic_ensembles import ensemble_of, folded, gaussian, noisy, pareto, populations, x_of
 
 from openmmfalcon import FalconError, UnreliableEstimateError
+from openmmfalcon.analysis.binning import Axis
 
 EDGES = np.linspace(-4, 4, 25)
 KINDS = {
@@ -164,3 +165,12 @@ def test_bad_arguments_are_refused(arguments, message):
     ensemble = gaussian(np.random.default_rng(0), 1000)
     with pytest.raises(FalconError, match=message):
         ensemble.free_energy_surface(**arguments(x_of(ensemble)))
+
+
+@pytest.mark.parametrize("edges", [np.linspace(-3.1, 2.9, 61), np.geomspace(0.01, 3, 20), np.array([0.0, 1.0])])
+def test_values_on_and_beside_the_edges_are_binned_as_by_numpy(edges):
+    near = [np.nextafter(edges, -np.inf), edges, np.nextafter(edges, np.inf)]
+    values = np.concatenate([*near, [-1e300, 1e300], np.random.default_rng(0).normal(size=200)])
+    counts = np.array([np.histogram(value, edges)[0] for value in values])
+    expected = np.where(counts.any(1), counts.argmax(1), -1)
+    np.testing.assert_array_equal(Axis(edges, None, None).locate(values), expected)

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import mdtraj
 import numpy as np
@@ -58,6 +59,16 @@ def test_long_input_is_thinned_evenly_across_files(molecule, tmp_path):
     numbers = np.round((read[:, 0, 0] - frames[0, 0, 0]) / 0.01)
     assert len(np.unique(numbers)) == 100
     assert np.abs(numbers - np.linspace(0, 5002, 100)).max() < 50
+
+
+def test_a_long_array_is_not_copied_whole(molecule):
+    frames = np.tile(np.float32(molecule.positions), (100_000, 1, 1))
+    tracemalloc.start()
+    read = read_frames(unit.Quantity(frames, unit.nanometer), molecule, limit=100)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(read) == 100
+    assert peak < frames.nbytes / 3
 
 
 def test_frames_broken_over_a_triclinic_box_are_made_whole(molecule):

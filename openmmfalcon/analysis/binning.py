@@ -44,8 +44,13 @@ class Axis:
         """Each value's bin, or −1 outside. The last edge belongs to the last bin."""
         if self.period is not None:
             values = self.edges[0] + (values - self.edges[0]) % self.period
-        bins = np.searchsorted(self.edges[:-1], values, side="right") - 1
-        return np.where(values <= self.edges[-1], bins, -1)
+        low, high = self.edges[0], self.edges[-1]
+        # A search is slow, so it is left for the values that are not where even bins would put them.
+        bins = np.minimum((values.clip(low, high) - low) / (high - low) * len(self), len(self) - 1).astype(np.intp)
+        missed = np.flatnonzero((values < self.edges[:-1][bins]) | (values >= self.edges[1:][bins]))
+        bins[missed] = np.searchsorted(self.edges[:-1], values[missed], side="right") - 1
+        bins[values > high] = -1
+        return bins
 
 
 def bin_variable(
@@ -153,7 +158,7 @@ def _in_units(given: Any, units: unit.Unit | None, name: str) -> np.ndarray:
     try:
         numbers, own = split_units(given)
         numbers = numbers.astype(np.float64, casting="same_kind")
-    except (AttributeError, TypeError, ValueError) as error:
+    except (FalconError, TypeError) as error:
         raise FalconError(f"{name} must be numbers or a Quantity, not {given!r}.") from error
     if own is None:
         if units is not None and not math.isclose((1.0 * units).value_in_unit_system(unit.md_unit_system), 1):

@@ -69,7 +69,8 @@ def find_conformers(
         for n, cell in enumerate(shown)
     ]
     atoms = {motion.name: motion.atoms for motion in columns.values()}
-    return ConformerTable(tuple(conformers), _pooled(ensemble, rank[labels]), rank[labels], atoms, ensemble.topology)
+    ranks = rank[labels]
+    return ConformerTable(tuple(conformers), _pooled(ensemble, ranks), ranks, atoms, ensemble.topology)
 
 
 def _barrier_in_kt(barrier: Any, temperature: float) -> float:

@@ -1,6 +1,7 @@
 """The molecule's chemistry, read from an ensemble alone: it may have come from a file, with no System."""
 
 import math
+from collections.abc import Iterator
 from itertools import combinations
 from typing import TYPE_CHECKING
 
@@ -83,9 +84,12 @@ class Structure:
         return f"{residue.name}{residue.id}"
 
 
-def gather(positions: np.ndarray, rows: np.ndarray, atoms: tuple[int, ...]) -> list[np.ndarray]:
+def gather(positions: np.ndarray, rows: np.ndarray, atoms: tuple[int, ...]) -> Iterator[np.ndarray]:
     """`positions[rows][:, atoms]`, in chunks."""
-    return [positions[rows[start : start + _CHUNK, None], atoms] for start in range(0, len(rows), _CHUNK)]
+    # Taking from one long list of points is several times as fast as indexing two axes.
+    points, offsets = positions.reshape(-1, 3), np.array(atoms)[:, None]
+    for start in range(0, len(rows), _CHUNK):
+        yield points.take(rows[start : start + _CHUNK] * positions.shape[1] + offsets, axis=0).swapaxes(0, 1)
 
 
 def dihedrals(positions: np.ndarray, rows: np.ndarray, atoms: tuple[int, ...]) -> np.ndarray:

@@ -43,11 +43,13 @@ def fit_tail(terms: np.ndarray, least_depth: int = 0) -> Tail:
     The generalised Pareto fit of PSIS measures excesses over xₘ instead of ratios to it. It therefore reports a heavy
     tail for weights that are all but equal, where a few stand out by too little to matter.
     """
-    count = int(np.count_nonzero(terms > 0))
-    depth = max(math.isqrt(count), min(count // 5, least_depth))
+    # Left in, a state's many zeros would slow the partition tenfold.
+    positive = terms.compress(terms > 0)
+    depth = max(math.isqrt(len(positive)), min(len(positive) // 5, least_depth))
     if depth < 2:
         return Tail(math.nan, math.nan, 0.0)
-    sizes = np.sort(np.partition(terms, -depth - 1)[-depth - 1 :])[::-1]
+    positive.partition(-depth - 1)
+    sizes = np.sort(positive[-depth - 1 :])[::-1]
     deep, shallow = _hill(sizes), _hill(sizes[: _SHALLOW_DEPTH + 1])
     return replace(deep, unseen=max(deep.unseen, shallow.unseen))
 

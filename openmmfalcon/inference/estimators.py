@@ -113,7 +113,8 @@ class Estimator:
             # This may be a mask in disguise, so it gets a mask's bound.
             return lowest, (abs(lowest) or 1.0) * self.unvisited_error
         mean = float(self._weights @ values)
-        return mean, self.error_of(values - mean, f"the average of {name}")
+        values -= mean
+        return mean, self.error_of(values, f"the average of {name}")
 
     def free_energy_difference(self, a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
         """−ln(p_b / p_a) and its error, for (n,) boolean masks that may overlap."""
@@ -185,18 +186,22 @@ class Estimator:
 
     def covariance(self, deviations: list[np.ndarray]) -> np.ndarray:
         """(K, K), between the averages that have these K deviations."""
-        sums = np.array([self._by_family(self._weights * each) for each in deviations])
+        sums = np.empty((len(deviations), self._family_count))
+        for row, each in zip(sums, deviations, strict=True):
+            row[:] = self._by_family(self._weights * each)
         return sums @ sums.T
 
     def error_of(self, deviations: np.ndarray, subject: str) -> float:
         """The error of an estimate that has these (n,) deviations."""
-        return self._error(self._weights * deviations, self._sides(deviations, subject))
+        sides = [self._side(deviations, 1, f"The upper side of {subject}")]
+        sides.append(self._side(deviations, -1, f"The lower side of {subject}"))
+        return self._error(self._weights * deviations, sides)
 
     def require_sound_weights(self) -> None:
         replace(self._overall, problem=self.problem).require()
 
     def finite_values(self, values: np.ndarray, name: str) -> np.ndarray:
-        """float64 values that are finite even at weightless draws, or a refusal."""
+        """A float64 copy that is finite even at weightless draws, or a refusal."""
         values = self._carried(values)
         if not np.isfinite(values).all():
             raise FalconError(f"There is NaN or infinity in {name} at draws whose weight is not zero.")
@@ -226,13 +231,10 @@ class Estimator:
     def _overall(self) -> Support:
         return self._support(self._weights, "The ensemble", WHOLE)
 
-    def _sides(self, deviations: np.ndarray, subject: str) -> list[Support]:
-        sides = []
-        for direction, name in ((1, "upper"), (-1, "lower")):
-            terms = self._weights * np.maximum(direction * deviations, 0)
-            sides.append(self._support(terms, f"The {name} side of {subject}", SIDE))
-            sides[-1].require()
-        return sides
+    def _side(self, deviations: np.ndarray, direction: int, subject: str) -> Support:
+        side = self._support(self._weights * np.maximum(direction * deviations, 0), subject, SIDE)
+        side.require()
+        return side
 
     def _support(self, terms: np.ndarray, subject: str, standard: Standard = STATE) -> Support:
         return judge(terms, self._by_family(terms), self._family_count, subject, standard)
@@ -269,36 +271,6 @@ class Estimator:
             with np.errstate(invalid="ignore", over="ignore"):
                 distances = np.linalg.norm(positions[:, atom] - positions[:, atom + half], axis=1)
             yield distances
-
-
-class ResampledEstimator(Estimator):
-    """Estimates from equally weighted copies, whose own weights say nothing about Z or about their parent's flaws."""
-
-    def __init__(self, draws: Draws, parent: Estimator, distinct_draws: float) -> None:
-        """`distinct_draws` is Kish's count over the numbers of copies."""
-        super().__init__(draws)
-        # Only numbers are kept, so that the parent's memory can be freed.
-        self._parent_problem = parent.problem
-        self._parent_tail_index = parent.tail_index
-        self._free_energy = None if parent.problem else parent.free_energy()
-        self._largest_ess = min(parent.ess, distinct_draws)
-
-    @property
-    def problem(self) -> str | None:
-        return self._parent_problem or super().problem
-
-    @property
-    def tail_index(self) -> float:
-        return self._parent_tail_index
-
-    @cached_property
-    def ess(self) -> float:
-        return min(super().ess, self._largest_ess)
-
-    def free_energy(self) -> tuple[float, float]:
-        if self._free_energy is None:
-            raise UnreliableEstimateError(self.problem)
-        return self._free_energy
 
 
 def _groups(labels: np.ndarray, count: int, fewest: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,1 +1,1 @@
-"""Model files and the model cache."""
+"""Files: the container, models and their cache, TorchScript exports and trajectories."""

@@ -5,7 +5,6 @@ whole file with that field's 64 digits set to zero. Neither writing nor reading 
 """
 
 import hashlib
-import io
 import json
 import os
 from collections.abc import Mapping
@@ -19,26 +18,12 @@ import safetensors.numpy
 
 from openmmfalcon.errors import FalconError
 from openmmfalcon.io.atomic import replacing
+from openmmfalcon.io.paths import file_path, write_failure
 
 Stored = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 _BLANK_CHECKSUM = "0" * 64
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit, in bytes
-
-
-def file_path(path: str | os.PathLike[str], noun: str) -> Path:
-    """The file that a user's argument names."""
-    if not isinstance(path, str | os.PathLike):
-        raise FalconError(f"The {noun} file is named by a path, not by {type(path).__name__}.")
-    return Path(path).expanduser()
-
-
-def write_failure(noun: str, path: Path, error: Exception) -> FalconError:
-    """The refusal to raise when an atomic write has failed."""
-    return FalconError(
-        f"Cannot write the {noun} to {path}: {getattr(error, 'strerror', None) or error}. Any earlier file there is "
-        "unchanged. Choose a file in a folder that exists, is writable and has free space."
-    )
 
 
 @dataclass(frozen=True)
@@ -53,9 +38,16 @@ class Container:
     def write(self, path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray], metadata: dict[str, Any]) -> None:
         """Write atomically: a failure raises FalconError and leaves any earlier file intact."""
         path = file_path(path, self.noun)
+        contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        fields = {
+            "format": f"openmmfalcon-{self.noun}",
+            "version": str(self.version),
+            "metadata": json.dumps(metadata),
+            "checksum": _BLANK_CHECKSUM,
+        }
         try:
             with replacing(path) as (temporary,):
-                safetensors.numpy.save_file(_contiguous(arrays), temporary, self._fields(metadata))
+                safetensors.numpy.save_file(contiguous, temporary, fields)
                 with temporary.open("r+b") as file:
                     checksum = hashlib.file_digest(file, "sha256").hexdigest()
                     header = _read_header(file)
@@ -82,24 +74,6 @@ class Container:
             reason = error.strerror or error
             raise FalconError(f"Cannot read the {self.noun} file {path}: {reason}. Check the path.") from error
         return self._checked(header, entries, data, path)
-
-    def encode(self, arrays: Mapping[str, np.ndarray], metadata: dict[str, Any]) -> bytes:
-        """What `write` would put into a file."""
-        data = safetensors.numpy.save(_contiguous(arrays), self._fields(metadata))
-        return _swap_checksum(data, _BLANK_CHECKSUM, hashlib.sha256(data).hexdigest())
-
-    def decode(self, data: bytes, path: Path) -> Stored:
-        """Undo `encode`. `path` says in messages where the bytes came from."""
-        header = _read_header(io.BytesIO(data))
-        return self._checked(header, self._entries(header, path), np.frombuffer(data[len(header) :], np.uint8), path)
-
-    def _fields(self, metadata: dict[str, Any]) -> dict[str, str]:
-        return {
-            "format": f"openmmfalcon-{self.noun}",
-            "version": str(self.version),
-            "metadata": json.dumps(metadata),
-            "checksum": _BLANK_CHECKSUM,
-        }
 
     def _checked(self, header: bytes, entries: dict[str, Any], data: np.ndarray, path: Path) -> Stored:
         name, fields = f"The {self.noun} file {path}", entries.pop("__metadata__")
@@ -128,10 +102,6 @@ class Container:
             f"{path} is not an openmmfalcon {self.noun} file, or its header is damaged. Such files are written by "
             f"{self.writer}. Copy it again, or {self.remedy}."
         )
-
-
-def _contiguous(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
 
 def _read_header(file: BinaryIO) -> bytes:

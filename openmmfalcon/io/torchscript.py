@@ -21,9 +21,8 @@ import torch
 from torch import Tensor, nn
 
 from openmmfalcon.errors import FalconError
-from openmmfalcon.io.atomic import write_atomically
-from openmmfalcon.io.container import write_failure
 from openmmfalcon.io.model_file import StoredModel, model_path, read_model, write_model
+from openmmfalcon.io.paths import write_file
 from openmmfalcon.io.scripting import without_deprecation_warnings
 from openmmfalcon.training.model import BaseModel
 
@@ -138,10 +137,7 @@ def write_torchscript(path: str | os.PathLike[str], model: BaseModel, times: Ten
     buffer = io.BytesIO()
     with without_deprecation_warnings():
         torch.jit.save(torch.jit.script(module), buffer, extra_files)
-    try:
-        write_atomically(model_path(path), buffer.getvalue())
-    except OSError as error:
-        raise write_failure("export", model_path(path), error) from error
+    write_file(path, "export", buffer.getvalue())
 
 
 def read_torchscript(path: str | os.PathLike[str]) -> TorchScriptFile:

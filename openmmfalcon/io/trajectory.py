@@ -39,6 +39,9 @@ def _chunks(trajectory: Any, molecule: Molecule) -> Iterator[tuple[np.ndarray, n
         for start in range(0, len(trajectory), _CHUNK):
             chunk = trajectory.slice(slice(start, start + _CHUNK), copy=False)
             yield chunk.xyz, chunk.unitcell_vectors
+    elif len(getattr(trajectory, "shape", ())) == 3:
+        for start in range(0, len(trajectory), _CHUNK):
+            yield nanometres(trajectory[start : start + _CHUNK]), None
     elif isinstance(trajectory, list | tuple) and all(
         isinstance(part, str | os.PathLike) or hasattr(part, "xyz") for part in trajectory
     ):
