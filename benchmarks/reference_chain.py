@@ -99,7 +99,7 @@ class Chain:
         topology: app.Topology,
         positions: np.ndarray,
         temperature: float,
-        seed: tuple[int, ...],
+        seed: int | tuple[int, int],
     ) -> None:
         if system.getNumConstraints():
             raise ValueError("the peptide reference needs a System without constraints")

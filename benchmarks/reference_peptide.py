@@ -29,7 +29,7 @@ _SPLIT_BLOCKS = 20
 _LARGEST_DRIFT = 4  # standard errors
 
 
-def extend(case: Case, seconds: float, seed: int) -> None:
+def extend(case: Case, seconds: float, seed: int = 0) -> None:
     """Run until the folder holds `seconds` of processor time, unless another process is already at it."""
     try:
         with FileLock(case.folder / "running.lock", timeout=0):

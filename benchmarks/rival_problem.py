@@ -1,4 +1,4 @@
-"""One question for the methods in the race. It imports neither torch nor openmmfalcon, so that each pays for its own."""
+"""One question for the methods in the race. It imports no torch, so that each method pays for its own imports."""
 
 from typing import NamedTuple
 
