@@ -1,6 +1,7 @@
 """Checks on the arguments that users pass."""
 
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,18 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not is_whole or value < least:
         raise FalconError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
+
+
+def real_number(
+    value: Any,
+    name: str,
+    expected: str = "a positive number",
+    fits: Callable[[float], bool] = lambda number: 0 < number < math.inf,
+) -> float:
+    """`value` as a float, if it `fits`. `expected` says in words what does."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not fits(float(value)):
+        raise FalconError(f"{name} must be {expected}, not {value!r}.")
+    return float(value)
 
 
 def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
