@@ -1,3 +1,5 @@
+import math
+
 import openmm
 import peroxide
 import pytest
@@ -41,6 +43,40 @@ def test_each_format_gives_the_formula_however_it_is_saved(form, tmp_path):
     assert start_energy(peroxide.write(folder, form)) == pytest.approx(peroxide.start_energy(), abs=1e-3)
     as_on_windows(folder)
     assert start_energy([folder]) == pytest.approx(peroxide.start_energy(), abs=1e-3)
+
+
+def charmm_with(options, folder, suffix):
+    """Peroxide's CHARMM files with these options after NONBONDED, in a parameter or a stream file."""
+    psf, crd, prm = peroxide.write(folder, "charmm")
+    text = prm.read_text().replace("nbxmod 5 e14fac 1.0", options).replace("*\n\nATOMS", "* ----\nATOMS")
+    parameters = prm.with_suffix(suffix)
+    parameters.write_text(text if suffix == ".prm" else f"* A stream\n*\nread -\n  para card flex\n{text}")
+    return [psf, crd, parameters]
+
+
+@pytest.mark.parametrize("suffix", [".prm", ".str"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "nbxmod 5 -\ne14fac 0.5",
+        "nbxmod 5 - \t\ne14fac 0.5",
+        "nbxmod 5 - ! goes on -\ne14fac 0.5",
+        "nbxmod 5 -\n\n! was e14fac 1.0\n  e14fac 0.5",
+        "nbxmod 5 e14fac-\n  0.5",
+        "NBXM 5 E14F 0.5",
+    ],
+)
+def test_charmms_scale_of_1_4_charges_is_read_however_it_is_written(options, suffix, tmp_path):
+    files = charmm_with(options, tmp_path, suffix)
+    hydrogens = read(files).positions[::3]._value
+    coulomb = 138.935456 * 0.4**2 / (math.dist(*hydrogens) / 10)
+    assert start_energy(files) == pytest.approx(peroxide.start_energy() - coulomb / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("options", ["nbxmod 5 - see below\ne14fac 0.5", "nbxmod 5\ne14fac 0.5"])
+def test_charmm_options_that_would_be_lost_are_refused(options, tmp_path):
+    with pytest.raises(FalconError, match=r"peroxide.prm.*E14FAC 0.5.*NONBONDED"):
+        read(charmm_with(options, tmp_path, ".prm"))
 
 
 @pytest.mark.parametrize("form", ["gromacs", "charmm", "system"])

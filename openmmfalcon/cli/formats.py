@@ -1,7 +1,7 @@
 """OpenMM's file readers, made to take files as people save them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,9 +34,9 @@ class Copies:
         self.originals.append(file)
         return file.read_text(encoding="utf-8-sig", errors="replace")
 
-    def of(self, file: Path) -> str:
+    def of(self, file: Path, edit: Callable[[str], str] = str) -> str:
         """The copy's name. It is in lower case, from which CHARMM's reader tells a file's kind."""
-        text = self.text(file).rstrip("\n") + "\n"
+        text = edit(self.text(file)).rstrip("\n") + "\n"
         copy = self._folder / f"{len(self.originals)}-{file.name.lower()}"
         copy.write_text(text, encoding="utf-8")
         return str(copy)
@@ -93,6 +93,33 @@ def read_gromacs(file: Path, include: str | None, copies: Copies) -> app.Gromacs
             if "#include" not in str(error):
                 raise
             raise FalconError(f"{error}, for {file}. Name the folder that holds it with --gromacs-include.") from error
+
+
+def read_charmm_parameters(files: list[Path], copies: Copies) -> app.CharmmParameterSet:
+    names = []
+    for file in files:
+        with reading(file, Kind.CHARMM_PARAMETERS):
+            names.append(copies.of(file, _plain_charmm))
+    with reading(" ".join(map(str, files)), Kind.CHARMM_PARAMETERS):
+        return app.CharmmParameterSet(*names)
+
+
+def _plain_charmm(text: str) -> str:
+    """Each command on one line, without comments and titles.
+
+    OpenMM passes over the options that set the 1-4 energies unless they stand in full on the NONBONDED line.
+    """
+    text = re.sub(r"!.*|^[ \t]*\*.*", "", text, flags=re.MULTILINE)
+    text = re.sub(r"(?<!-)-\s*\n", " ", text)
+    for option in ("E14FAC", "NBXMOD"):
+        text = re.sub(rf"\b{option[:4]}[A-Z]*\s*=?\s*", f"{option} ", text, flags=re.IGNORECASE)
+    for line in map(str.strip, text.splitlines()):
+        if re.search("E14FAC|NBXMOD", line) and not line.upper().startswith(("NONB", "NBON")):
+            raise ValueError(
+                f"the options in {line!r} would be ignored. They belong on the NONBONDED line, which goes on only "
+                "after a '-' with nothing but a '!' comment behind it."
+            )
+    return text
 
 
 def residue_names(topology: app.Topology) -> list[str]:

@@ -12,7 +12,15 @@ from openmm import app, unit
 
 from openmmfalcon.cli import solvent
 from openmmfalcon.cli.files import STRUCTURES, SYSTEMS, Kind, kind_of
-from openmmfalcon.cli.formats import Copies, Structure, read_gromacs, read_structure, reading, residue_names
+from openmmfalcon.cli.formats import (
+    Copies,
+    Structure,
+    read_charmm_parameters,
+    read_gromacs,
+    read_structure,
+    reading,
+    residue_names,
+)
 from openmmfalcon.cli.settings import Settings
 from openmmfalcon.errors import FalconError
 
@@ -60,7 +68,7 @@ def read_input(files: Sequence[Path], settings: Settings) -> Input:
             if structure:
                 _check_atom_count(structure, system, file)
                 topology = topology or structure.topology
-        surroundings = _solvate(system, topology, kind, source, settings.solvent)
+        surroundings = solvent.solvate(system, topology, kind, source, settings.solvent)
     notes = [f"OpenMM warns: {each.message}" for each in caught if not issubclass(each.category, ResourceWarning)]
     if (structure and structure.has_box) or (topology and topology.getPeriodicBoxVectors() is not None):
         notes.append("The periodic box in the files is ignored: the molecule is sampled alone.")
@@ -122,7 +130,9 @@ def _from_file(
         if kind is Kind.PSF:
             psf = app.CharmmPsfFile(copies.of(file))
             solvent.refuse_water([atom.residue.resname for atom in psf.atom_list], file)
-            parameter_set = _charmm_parameters(file, parameters, copies)
+            if not parameters:
+                raise FalconError(f"{file} needs its parameter files too: the .rtf and .prm, .par or .str files.")
+            parameter_set = read_charmm_parameters([*map(Path, parameters)], copies)
             return psf.createSystem(parameter_set, constraints=constraints, flexibleConstraints=False), psf.topology
         if kind is Kind.PRMTOP:
             return _from_amber(file, settings, copies)
@@ -150,13 +160,6 @@ def _from_amber(file: Path, settings: Settings, copies: Copies) -> tuple[openmm.
     return system, prmtop.topology
 
 
-def _charmm_parameters(psf: Path, names: list[str], copies: Copies) -> app.CharmmParameterSet:
-    if not names:
-        raise FalconError(f"{psf} needs its parameter files too: the .rtf and .prm, .par or .str files.")
-    with reading(" ".join(names), Kind.CHARMM_PARAMETERS):
-        return app.CharmmParameterSet(*(copies.of(Path(name)) for name in names))
-
-
 def _correct_elements(topology: app.Topology, system: openmm.System) -> None:
     """Without atomic numbers, OpenMM's GROMACS reader goes by names, and takes BR1 for boron and NAB for sodium."""
     for atom in topology.atoms():
@@ -166,24 +169,6 @@ def _correct_elements(topology: app.Topology, system: openmm.System) -> None:
         is_far = atom.element is None or abs(atom.element.mass - mass) > 6.5 * unit.dalton
         if is_far and mass > 10 * unit.dalton and abs(nearest.mass - mass) < 0.1 * unit.dalton:
             atom.element = nearest
-
-
-def _solvate(system: openmm.System, topology: app.Topology | None, kind: Kind, source: str, choice: str | None) -> str:
-    """Add the chosen solvent if need be, and describe the one that the System then has."""
-    own = None if kind is Kind.PRMTOP else solvent.own_solvent(system)
-    if own and choice:
-        raise FalconError(f"An implicit solvent ({own}) already comes with {source}. Leave out --solvent.")
-    if own:
-        return f"implicit, from the {'System' if kind is Kind.SYSTEM else 'force field'} ({own})"
-    if kind is Kind.SYSTEM and choice is None:
-        return "vacuum: the System has no implicit-solvent force"
-    solvent.require_choice(choice, source)
-    if choice not in solvent.MODELS:
-        return "vacuum"
-    if kind is not Kind.PRMTOP:
-        solvent.add_solvent(system, topology, choice)
-    radii = "the topology's" if kind is Kind.PRMTOP else "standard"
-    return f"implicit water, {solvent.MODELS[choice]} with {radii} radii and the ACE surface term"
 
 
 def _check_atom_count(structure: Structure, system: openmm.System, file: Path) -> None:

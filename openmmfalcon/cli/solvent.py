@@ -7,6 +7,7 @@ import openmm
 from openmm import app
 from openmm.app.internal import customgbforces
 
+from openmmfalcon.cli.files import Kind
 from openmmfalcon.cli.settings import SOLVENTS
 from openmmfalcon.errors import FalconError
 
@@ -25,21 +26,38 @@ def refuse_water(residues: Sequence[str], file: Path) -> None:
         )
 
 
-def own_solvent(system: openmm.System) -> str | None:
+def solvate(system: openmm.System, topology: app.Topology | None, kind: Kind, source: str, choice: str | None) -> str:
+    """Add the chosen solvent if need be, and describe the one that the System then has.
+
+    An AMBER topology's System has been made with it already.
+    """
+    own = None if kind is Kind.PRMTOP else _own_solvent(system)
+    if own and choice:
+        raise FalconError(f"An implicit solvent ({own}) already comes with {source}. Leave out --solvent.")
+    if own:
+        return f"implicit, from the {'System' if kind is Kind.SYSTEM else 'force field'} ({own})"
+    if kind is Kind.SYSTEM and choice is None:
+        return "vacuum: the System has no implicit-solvent force"
+    if choice is None:
+        raise FalconError(
+            f"No solvent comes with {source}. Choose one with --solvent: {', '.join(SOLVENTS[1:])}, which are implicit "
+            "water, or vacuum."
+        )
+    if choice not in MODELS:
+        return "vacuum"
+    if kind is not Kind.PRMTOP:
+        _add_solvent(system, topology, choice)
+    radii = "the topology's" if kind is Kind.PRMTOP else "standard"
+    return f"implicit water, {MODELS[choice]} with {radii} radii and the ACE surface term"
+
+
+def _own_solvent(system: openmm.System) -> str | None:
     """The class of the System's implicit-solvent force, if it has one."""
     names = (type(force).__name__ for force in system.getForces())
     return next((name for name in names if name in _SOLVENT_FORCES), None)
 
 
-def require_choice(solvent: str | None, source: str) -> None:
-    if solvent is None:
-        raise FalconError(
-            f"No solvent comes with {source}. Choose one with --solvent: {', '.join(SOLVENTS[1:])}, which are implicit "
-            "water, or vacuum."
-        )
-
-
-def add_solvent(system: openmm.System, topology: app.Topology | None, solvent: str) -> None:
+def _add_solvent(system: openmm.System, topology: app.Topology | None, solvent: str) -> None:
     """Add the force that OpenMM's implicit/<solvent>.xml would: standard radii, and the ACE surface term."""
     nonbonded = [force for force in system.getForces() if isinstance(force, openmm.NonbondedForce)]
     if len(nonbonded) != 1 or nonbonded[0].getNumParticleParameterOffsets():
