@@ -33,7 +33,9 @@ class NewTarget:
     def __init__(self, old: Contents, known: Provenance, system: Any, temperature: Any) -> None:
         self._known = known
         self.snapshot = snapshot = _snapshot(old, known, system, temperature)
-        self.keeps_system = system is None or (snapshot.fingerprint or math.nan) == known.fingerprint
+        self.keeps_system = system is None or (
+            known.fingerprint is not None and snapshot.fingerprint == known.fingerprint
+        )
         self.molecule = _same_molecule(snapshot, known, old.topology)
         self.provenance = replace(
             known,

@@ -15,10 +15,11 @@ from openmmfalcon.energy.virtual_sites import VirtualSites
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.estimate import thermal_energy
 from openmmfalcon.inference import bridge, sightings
+from openmmfalcon.inference.auditing import CALLS_OF_AN_AUDIT, is_confirmed, telling_rows
 from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS, MAX_UNCOVERED
 from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.inference.importance import batch_size
-from openmmfalcon.inference.metering import CALLS_OF_AN_AUDIT, MeteredScorer, telling_rows
+from openmmfalcon.inference.metering import MeteredScorer
 from openmmfalcon.inference.passage import Passage
 from openmmfalcon.inference.scouts import scout
 from openmmfalcon.inference.target import Target
@@ -204,10 +205,7 @@ class _Reweighting:
                 before = thin(before, groups, int(calls) // groups, self._rng)
                 method += f", on {len(before):,} of {len(self._draws):,} draws picked by weight"
             energies = self._energies(before)
-        with np.errstate(invalid="ignore"):
-            log_ratios = before.energies / self._old_kt - energies / new.kt
-        log_ratios[~np.isfinite(log_ratios)] = -np.inf
-        positions = before.positions
+        positions, log_ratios = before.positions, self._log_ratios(before, energies)
         if self._new.molecule.virtual_sites and not self._new.keeps_system:
             positions = new.proposal.sites(torch.tensor(positions)).numpy()
         log_weights = before.log_weights + log_ratios + self._new.log_mass_factors(positions)
@@ -219,13 +217,20 @@ class _Reweighting:
         rows, energies = np.flatnonzero(draws.log_weights > -np.inf), np.full(len(draws), np.nan)
         size = batch_size(self._passage.new) * torch.get_num_threads()
         while True:
+            scorer_before = self._scorer.describe()
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
                 energies[batch] = self._scorer.energies(torch.from_numpy(draws.positions[batch])).numpy()
                 self._progress.update("scoring", (start + size) / len(rows))
-            log_weights = draws.log_weights + draws.energies / self._old_kt - energies / self._passage.new.kt
-            if self._scorer.confirms(draws.positions, energies, log_weights):
+            log_weights = draws.log_weights + self._log_ratios(draws, energies)
+            if is_confirmed(self._scorer, scorer_before, draws.positions, energies, log_weights):
                 return energies
+
+    def _log_ratios(self, draws: Draws, energies: np.ndarray) -> np.ndarray:
+        """ln(p_new / p_old), unnormalised, from the new `energies`. It is −∞ where either energy is not finite."""
+        with np.errstate(invalid="ignore"):
+            log_ratios = draws.energies / self._old_kt - energies / self._passage.new.kt
+        return np.where(np.isfinite(log_ratios), log_ratios, -np.inf)
 
     def _bridged(self, particles: int) -> _Attempt:
         passage, (planning, crossing) = self._passage, self._seed.spawn(2)
@@ -248,12 +253,7 @@ class _Reweighting:
             populations = min(_POPULATIONS, self._families, int(count) // _SMALLEST_POPULATION)
             size = int(count) // populations
             before, start = self._start(populations, size)
-            while True:
-                result = bridge.cross(
-                    passage, start, size, route, sweeps, crossing, partial(self._progress.update, "bridging")
-                )
-                if self._scorer.confirms(result.draws.positions, result.draws.energies, result.draws.log_weights):
-                    break
+            result = self._crossed(start, size, route, sweeps, crossing)
             attempt = self._judged(
                 result.draws, before, result.log_ratios, f"by an SMC bridge of {len(route.stages)} stages"
             )
@@ -264,17 +264,29 @@ class _Reweighting:
         assert attempt is not None
         return attempt
 
+    def _crossed(
+        self, start: Draws, size: int, route: bridge.Plan, sweeps: int, seed: np.random.SeedSequence
+    ) -> bridge.Crossing:
+        """`bridge.cross`, confirmed by the new System's Context."""
+        report = partial(self._progress.update, "bridging")
+        while True:
+            scorer_before = self._scorer.describe()
+            result = bridge.cross(self._passage, start, size, route, sweeps, seed, report)
+            draws = result.draws
+            if is_confirmed(self._scorer, scorer_before, draws.positions, draws.energies, draws.log_weights):
+                return result
+
     def _start(self, populations: int, size: int) -> tuple[Draws, Draws]:
         """Independent populations of the old draws, and the same with the new masses."""
         before = thin(self._draws, populations, size, self._rng)
         return before, replace(before, log_weights=before.log_weights + self._new.log_mass_factors(before.positions))
 
     def _judged(self, draws: Draws, before: Draws, log_ratios: np.ndarray, method: str) -> _Attempt:
-        estimator, new = Estimator(draws), self._passage.new
+        estimator = Estimator(draws)
         if estimator.problem is not None:
             problem = f"Reweighted {method}, the weights are too uneven for any estimate (ESS {estimator.ess:,.0f})."
             return _Attempt(draws, before, method, estimator.ess, 0.0, problem)
-        missed = sightings.missed_share(self._found, new.proposal, draws, log_ratios, new.kt, estimator.ess)
+        missed = sightings.missed_share(self._found, self._passage.new, draws, estimator, log_ratios)
         problem = (
             f"Independent walkers find {missed:.0%} or more of the new target in states that the draws, reweighted "
             f"{method}, all but miss."

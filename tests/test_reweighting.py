@@ -14,6 +14,7 @@ from scipy.integrate import quad
 from synthetic_ensembles import ensemble_of, folded, noisy, populations
 
 from openmmfalcon import Ensemble, FalconError, FalconSampler, UnreliableEstimateError
+from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.ensemble_file import _CONTAINER
 from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.inference.thinning import thin
@@ -153,6 +154,14 @@ def test_a_costly_system_keeps_to_its_budget(ensemble):
     with pytest.raises(UnreliableEstimateError, match=r"all but miss.*max_energy_calls"):
         ensemble.reweight(Costly(depth=66).system(), max_energy_calls=1500)
     assert Costly.calls <= 1500
+
+
+@pytest.mark.parametrize("refine", [False, True])
+def test_energies_that_are_never_confirmed_are_refused_and_not_made_for_ever(ensemble, monkeypatch, refine):
+    verdicts = iter([False])
+    monkeypatch.setattr(Scorer, "audit", lambda *_: next(verdicts))
+    with pytest.raises(FalconError, match="depend on the positions alone"):
+        ensemble.reweight(beads(wall=14.5)[0], refine=refine, bridge_size=256)
 
 
 class Trap:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.importance import batch_size
 from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.passage import Chains, Passage, Places, Reach
@@ -72,7 +73,8 @@ class _Run:
         places = self.chains.places
         increments = (progress - self.progress) * places.log_ratios.numpy().reshape(self.log_weights.shape)
         rows, self.log_weights = resample_populations(self.log_weights + increments, self._rng)
-        self.chains.places, self.signs, self.progress = places.take(torch.from_numpy(rows)), self.signs[rows], progress
+        self.chains.places = columns.take(places, torch.from_numpy(rows))
+        self.signs, self.progress = self.signs[rows], progress
 
     @torch.no_grad()
     def finish(self, reach: Reach, sweeps: int) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.energy.scorer import Scorer
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.moves import accepts, glide_noise, wrapped
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
@@ -80,9 +81,6 @@ class Places(NamedTuple):
         energy = self.u_new if progress == 1 else torch.lerp(self.u_old, self.u_new, progress)
         return finite_or_zero_weight(self.log_measure - energy)
 
-    def take(self, rows: Tensor) -> "Places":
-        return Places._make(field.index_select(-1, rows) for field in self)
-
 
 class Reach(NamedTuple):
     """The angle of a glide of the stiff coordinates, and the width in radians of a nudge of all torsions."""
@@ -116,7 +114,7 @@ class Chains:
     def _turn(self, progress: float, torsions: Tensor, log_hastings: Tensor | float) -> float:
         offered = self._passage.place(torsions, self.places.whitened)
         accepted = accepts(offered.log_p(progress) - self.places.log_p(progress) + log_hastings, self._generator)
-        self.places = Places._make(a.where(accepted, b) for a, b in zip(offered, self.places, strict=True))
+        self.places = columns.where(accepted, offered, self.places)
         return float(accepted.float().mean())
 
     def _glide(self, progress: float, angle: float) -> float:

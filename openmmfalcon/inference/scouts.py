@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.passage import Passage, Places
 from openmmfalcon.inference.sightings import OUTRIGHT, Sightings
@@ -58,4 +59,4 @@ def _scored(passage: Passage, walkers: Walkers) -> tuple[Places, Tensor]:
 
 def _joined(scored: list[tuple[Places, Tensor]]) -> tuple[Places, Tensor]:
     places, energies = zip(*scored, strict=True)
-    return Places._make(torch.cat(fields, -1) for fields in zip(*places, strict=True)), torch.cat(energies)
+    return columns.join(places), torch.cat(energies)

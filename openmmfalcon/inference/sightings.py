@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.diagnostics import MAX_UNCOVERED
+from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.inference.landmarks import Landmarks
 from openmmfalcon.inference.passage import Chains, Passage, Places, Reach
 from openmmfalcon.inference.searches import MASS_MARGIN, RELEVANT_ENERGY, annealed, quenched
-from openmmfalcon.inference.target import Points
-from openmmfalcon.inference.weights import Draws, scaled_weights, systematic_resample
-from openmmfalcon.model.proposal import Proposal
+from openmmfalcon.inference.target import Points, Target
+from openmmfalcon.inference.weights import Draws, systematic_resample
 from openmmfalcon.molecule.automorphisms import find_symmetries
 from openmmfalcon.molecule.molecule import Molecule
 
@@ -76,7 +77,7 @@ def search(
         return [found]
     points, _, _, votes = quenched(passage.new, molecule, size // 3, mean_energy + RELEVANT_ENERGY, streams[2])
     rows = points.log_p.isfinite().nonzero()[:, 0]
-    replicas = passage.place(points.torsions, points.whitened).take(rows)
+    replicas = columns.take(passage.place(points.torsions, points.whitened), rows)
 
     def of_replicas(log_z: float, mean_of_draws: float) -> np.ndarray:
         # The votes are counted from the walkers' mean energy, and the draws may lie deeper.
@@ -87,23 +88,21 @@ def search(
 
 
 def missed_share(
-    found: list[Sightings], proposal: Proposal, draws: Draws, log_ratios: np.ndarray, kt: float, ess: float
+    found: list[Sightings], target: Target, draws: Draws, estimator: Estimator, log_ratios: np.ndarray
 ) -> float:
     """How much of the new target, at least, the searches find where `draws` all but are not."""
-    weights = scaled_weights(draws.log_weights)
-    log_z = float(draws.log_weights.max() + np.log(weights.mean()))
-    rows = systematic_resample(weights, _COMPARED_DRAWS, np.random.default_rng(0))
-    torsions, energies = proposal.measure(draws.positions[rows])[0].numpy(), draws.energies[rows] / kt
+    rows = systematic_resample(estimator.weights, _COMPARED_DRAWS, np.random.default_rng(0))
+    torsions, energies = target.proposal.measure(draws.positions[rows])[0].numpy(), draws.energies[rows] / target.kt
     missed = 0.0
     for places, shares_given, tolerance, strays in found:
-        shares = shares_given(log_z, float(energies.mean()))
+        shares = shares_given(estimator.log_z, float(energies.mean()))
         cells = [
             *_ranges(places.torsions.numpy(), shares, torsions),
             *_tails(places.log_ratios.numpy(), shares, log_ratios[rows]),
             *_tails(-places.u_new.numpy(), shares, -energies),
         ]
         missed = max(missed, *(sighted - tolerance * drawn - strays for sighted, drawn in cells))
-    return min(max(missed - _CHANCE_DRAWS / ess, 0.0), 1.0)
+    return min(max(missed - _CHANCE_DRAWS / estimator.ess, 0.0), 1.0)
 
 
 def _settled(passage: Passage, points: Points, seed: np.random.SeedSequence) -> Places:
