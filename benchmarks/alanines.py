@@ -1,5 +1,6 @@
 """The FALCON paper's four alanine peptides, and capped chains of any length, built here."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +32,11 @@ class Peptide(NamedTuple):
     @classmethod
     def named(cls, name: str) -> "Peptide":
         """With the paper's settings for capped chains, and for zwitterions."""
-        chain = " ".join(["ALA"] * int("".join(filter(str.isdigit, name)) or 1))
-        if name.startswith("ace_"):
+        match = re.fullmatch(r"(ace_)?ala([1-9]\d*)?(?(1)_nme)", name)
+        if match is None:
+            raise SystemExit(f"There is no peptide {name!r}. Name {NAMES_HELP}.")
+        chain = " ".join(["ALA"] * int(match[2] or 1))
+        if match[1]:
             return cls(*peptide(f"ACE {chain} NME"), 300.0)
         cutoff = {"nonbondedMethod": app.CutoffNonPeriodic, "nonbondedCutoff": 2 * unit.nanometer}
         return cls(*peptide(chain, ("amber14-all.xml", "implicit/obc1.xml"), **cutoff), 310.0)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass, fields, replace
-from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -47,12 +46,7 @@ class Cartesian:
 
     def __post_init__(self) -> None:
         for name, value in _given(self).items():
-            if name == "objective":
-                arguments.check_choice(value, name, OBJECTIVES)
-            elif name in ("cycle_weight", "learning_rate"):
-                object.__setattr__(self, name, _real_number(value, name, may_be_zero=name == "cycle_weight"))
-            else:
-                object.__setattr__(self, name, arguments.whole_number(value, name))
+            object.__setattr__(self, name, _checked(value, name))
 
 
 Architecture = Literal["internal", "cartesian"] | Cartesian
@@ -128,10 +122,10 @@ def _among(settings: dict[str, Any], kind: type) -> dict[str, Any]:
     return {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
 
 
-def _real_number(value: Any, name: str, may_be_zero: bool) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
-    if not is_number or (value == 0 and not may_be_zero):
-        raise FalconError(
-            f"{name} must be a {'number, 0 or more' if may_be_zero else 'positive number'}, not {value!r}."
-        )
-    return float(value)
+def _checked(value: Any, name: str) -> Any:
+    if name == "objective":
+        arguments.check_choice(value, name, OBJECTIVES)
+        return value
+    if name == "cycle_weight":
+        return arguments.real_number(value, name, "a number, 0 or more", lambda weight: 0 <= weight < math.inf)
+    return arguments.real_number(value, name) if name == "learning_rate" else arguments.whole_number(value, name)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import openmm
-from openmm import app, unit
+from openmm import app
 
 from openmmfalcon import arguments
 from openmmfalcon.bias.density import fit_profile, joint_density
@@ -40,11 +39,10 @@ def bias_force(
     atoms: Any,
     periodic: bool | None,
     implementation: Implementation,
-    draws: int = DEFAULT_DRAWS,
+    draws: int,
 ) -> openmm.Force:
     """`FalconSampler.bias_force`. Every argument is checked before the draws, which may mean training."""
-    if isinstance(bias_factor, bool) or not isinstance(bias_factor, Real) or not float(bias_factor) > 1:
-        raise FalconError(f"bias_factor must be a number above 1, such as 10, not {bias_factor!r}.")
+    bias_factor = arguments.real_number(bias_factor, "bias_factor", "a number above 1, such as 10", lambda x: x > 1)
     draws = arguments.whole_number(draws, "draws", least=_LEAST_ESS)
     arguments.check_choice(periodic, "periodic", (None, True, False))
     choose_implementation(implementation)
@@ -68,12 +66,13 @@ def bias_force(
 
     q = joint_density(np.stack([angles[each] for each in chosen]), weights)
     epsilon = q.max() * math.exp(-max(profiles[each].depth for each in chosen))
-    kt = thermal_energy(ensemble.temperature._value)._value
+    temperature = ensemble.temperature._value
+    kt = thermal_energy(temperature)._value
     bias = TorsionBias(
         torsions=chosen,
-        table=kt * (1 - 1 / float(bias_factor)) * np.log(q + epsilon),
+        table=kt * (1 - 1 / bias_factor) * np.log(q + epsilon),
         barriers=[kt * barriers[each] for each in chosen],
-        temperature=ensemble.temperature.value_in_unit(unit.kelvin),
+        temperature=temperature,
         lengths=np.linalg.norm(np.diff(molecule.positions[np.array(chosen)], axis=1), axis=2),
         solute=solute,
     )

@@ -15,8 +15,9 @@ from openmmfalcon.bias import spline
 from openmmfalcon.bias.forces import Implementation, make_force
 from openmmfalcon.bias.solute import Solute
 from openmmfalcon.errors import FalconError
-from openmmfalcon.io.atomic import write_atomically
-from openmmfalcon.io.container import file_path, write_failure
+from openmmfalcon.estimate import thermal_energy
+from openmmfalcon.inference.weights import scaled_weights
+from openmmfalcon.io.paths import file_path, write_file
 from openmmfalcon.molecule.checks import check_finite
 from openmmfalcon.molecule.geometry import dihedral
 from openmmfalcon.molecule.snapshot import kelvin, nanometres
@@ -118,13 +119,8 @@ class TorsionBias:
 
         `temperature` is that of the biased run, if it was not the sampler's.
         """
-        kt = (
-            unit.MOLAR_GAS_CONSTANT_R
-            * (self._temperature if temperature is None else kelvin(temperature))
-            * unit.kelvin
-        )
-        logs = self.energies(frames, box_vectors)._value / kt.value_in_unit(unit.kilojoule_per_mole)
-        weights = np.exp(logs - logs.max())
+        kt = thermal_energy(self._temperature if temperature is None else kelvin(temperature))
+        weights = scaled_weights(self.energies(frames, box_vectors)._value / kt._value)
         return weights / weights.sum()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -140,11 +136,7 @@ class TorsionBias:
             "bonds": self._solute.bonds,
             "table": self._table.tolist(),
         }
-        path = file_path(path, "bias")
-        try:
-            write_atomically(path, json.dumps(fields).encode())
-        except OSError as error:
-            raise write_failure("bias", path, error) from error
+        write_file(path, "bias", json.dumps(fields).encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -12,8 +12,9 @@ import torch
 
 from openmmfalcon.errors import FalconError
 from openmmfalcon.flow.spaces import randomly_rotated
+from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.inference.target import Target
-from openmmfalcon.inference.weights import Draws, concatenate, ess_fraction, scaled_weights, systematic_resample
+from openmmfalcon.inference.weights import Draws, concatenate, scaled_weights, systematic_resample
 from openmmfalcon.inference.witnesses import Witnesses
 from openmmfalcon.inference.workers import Workers, torch_generator
 from openmmfalcon.molecule.labelling import as_held
@@ -132,20 +133,15 @@ class CartesianTrainer(BaseTrainer):
     def _check_coverage(self) -> list[float]:
         seed = self._next_seed()
         draws = self._teacher(_DRAWS_FOR_WITNESSES, seed, None)
-        while len(draws) < _MOST_DRAWS_FOR_WITNESSES and _effective(draws) < _WITNESSES:
+        while len(draws) < _MOST_DRAWS_FOR_WITNESSES and Estimator(draws).ess < _WITNESSES:
             draws = concatenate([draws, self._teacher(len(draws), self._next_seed(), None)])
         rows = _picked(draws, _WITNESSES, seed)
-        log_z = np.log(scaled_weights(draws.log_weights, draws.signs).mean()) + draws.log_weights.max()
-        log_p = torch.from_numpy(-draws.energies[rows] / self._target.kt - log_z).float()
+        log_p = torch.from_numpy(-draws.energies[rows] / self._target.kt - Estimator(draws).log_z).float()
         # Each is turned at random, since the model need not be equally good in every orientation.
         points = randomly_rotated(self._model.proposal.measure(draws.positions[rows]).cpu(), torch_generator(seed))
         self._record.heavy_shares = self._model.check_against(Witnesses(points, log_p))
         self._checkpoint()
         return self._record.heavy_shares
-
-
-def _effective(draws: Draws) -> float:
-    return len(draws) * ess_fraction(draws.log_weights, draws.signs)
 
 
 def _picked(draws: Draws, count: int, seed: np.random.SeedSequence) -> np.ndarray:
