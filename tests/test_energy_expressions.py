@@ -1,5 +1,7 @@
 """The expression compiler and the interpreter, against OpenMM's own evaluation of the same text."""
 
+import itertools
+
 import numpy as np
 import openmm
 import pytest
@@ -135,6 +137,25 @@ def test_random_compound_expressions(seed):
     for _ in range(3):
         force.addBond(rng.permutation(6)[:4].tolist(), [rng.normal(), rng.integers(2)])
     assert_kernels_match(system_of(force, particles=6), rng.normal(0, 0.5, (5, 6, 3)))
+
+
+def test_many_live_values_and_a_particle_named_twice_in_batches_of_every_shape():
+    """The derivatives of a long product keep far more values alive than the processor has registers."""
+    rng = np.random.default_rng(0)
+    factors = [f"(1 + sin({k}*distance(p{k % 3 + 1}, p4) + a*y{k % 4 + 1})/9)" for k in range(24)]
+    force = openmm.CustomCompoundBondForce(4, "*".join(factors))
+    force.addPerBondParameter("a")
+    for particles in ([0, 1, 2, 3], [4, 4, 1, 0]):
+        force.addBond(particles, [rng.normal()])
+    system, positions = system_of(force, particles=5), rng.normal(0, 0.1, (161, 5, 3))
+    kernels = Kernels(system, [0], {})
+    assert all(kernels.arithmetic(True)) == ("AVX-512" in _native.INSTRUCTION_SETS)
+    expected = reference(system, positions)
+    for instruction_set, count in itertools.product(_native.INSTRUCTION_SETS, (1, 32, 33, 97, 128, 161)):
+        kernels.instruction_set = instruction_set
+        found = kernels.evaluate([0], torch.from_numpy(positions[:count]), True, 1)
+        np.testing.assert_allclose(found[0], expected[0][:count], rtol=1e-5)
+        np.testing.assert_allclose(found[1], expected[1][:count], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(20))
