@@ -101,18 +101,29 @@ def print_table(
     print(f"- Round-trip error of the {diagnostics.steps}-step map: {diagnostics.round_trip_error:.2g}.")
     print(f"- Independent share of the reference frames: {share:.2f}, and {floor_share:.2f} in the floor's halves.")
     print(f"- {_compare_basins(merged, reference)}")
+    return _print_verdicts(found, floors, list(published.values()), floor_share, count, draws)
 
+
+def _print_verdicts(
+    found: list[Mean],
+    floors: list[Mean | None],
+    published: list[tuple[float | None, ...]],
+    floor_share: float,
+    count: int,
+    draws: int,
+) -> bool:
+    """Say which comparisons count and how each measure fares. Returns whether all of them pass."""
     if floor_share < _LEAST_INDEPENDENT_SHARE:
         print("- The floor does not count, since its frames are too alike. A longer reference run would lower it.")
         floors = [None] * len(floors)
     if count != PAPER_COUNT:
         print(f"- The published figures do not count, since they are for {PAPER_COUNT:,} conformations.")
-        published = {}
+        published = []
     elif draws != PAPER_COUNT:
         print(f"- The distances are not like for like: the paper resamples from {PAPER_COUNT:,} draws.")
     passed = True
     for index, measure in enumerate(_MEASURES):
-        figures = [each[index] for each in published.values() if each[index] is not None]
+        figures = [each[index] for each in published if each[index] is not None]
         verdict = judge(found[index], figures, floors[index], higher_is_better=measure == "ESS")
         print(f"- {measure} {verdict or 'neither beats every published figure nor reaches a floor'}.")
         passed &= verdict is not None

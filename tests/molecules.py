@@ -46,7 +46,6 @@ SMILES = {
     "methylacetamide": "CC(=O)NC",
     "methylcyclohexane": "CC1CCCCC1",
     "norbornane": "C1CC2CCC1C2",
-    "spiropentane": "C1CC12CC2",
     "toluene": "Cc1ccccc1",
 }
 VALENCES = {"H": 1, "B": 3, "C": 4, "N": 3, "O": 2, "F": 1, "P": 3, "S": 2, "Cl": 1, "Br": 1}

@@ -17,7 +17,7 @@ LAYERS = [
     "inference",
     "training io",
     "sampler ensemble batched_energy analysis bias architectures contents ensemble_file estimate keeper new_target "
-    "plots precision provenance quantities reweighting seeding summary",
+    "plots precision provenance quantities reweighting reweighting_attempts seeding summary",
     "__init__",
     "cli __main__",
 ]

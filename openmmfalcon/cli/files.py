@@ -46,7 +46,7 @@ _SUFFIXES = {
     for suffix in suffixes.split()
 }
 _UNPARAMETRISED = (".sdf", ".mol", ".mol2", ".smi", ".xyz")
-_HOW_TO_PARAMETRISE = "Parametrise it first, and save a System XML with a PDB: docs/clusters.md has a script."
+_HOW_TO_PARAMETRISE = "Parametrise it first, and save a System XML with a PDB: docs/command-line.md has a script."
 
 
 def kind_of(file: Path) -> Kind:

@@ -69,17 +69,24 @@ def read_input(files: Sequence[Path], settings: Settings) -> Input:
                 _check_atom_count(structure, system, file)
                 topology = topology or structure.topology
         surroundings = solvent.solvate(system, topology, kind, source, settings.solvent)
-    notes = [f"OpenMM warns: {each.message}" for each in caught if not issubclass(each.category, ResourceWarning)]
-    if (structure and structure.has_box) or (topology and topology.getPeriodicBoxVectors() is not None):
-        notes.append("The periodic box in the files is ignored: the molecule is sampled alone.")
-    if structure and structure.frames > 1:
-        notes.append(f"{structure.file.name} has {structure.frames} frames. The first says which isomer is meant.")
+    notes = _notes(caught, structure, topology)
     if topology:
         topology.setPeriodicBoxVectors(None)
     read = [*files, *copies.originals, *(Path(name) for name in roles.parameters if Path(name).is_file())]
     positions = structure.positions if structure else None
     source += f", with the coordinates in {structure.file.name}" if structure else ""
-    return Input(system, topology, positions, source, surroundings, [*dict.fromkeys(notes)], [*dict.fromkeys(read)])
+    return Input(system, topology, positions, source, surroundings, notes, [*dict.fromkeys(read)])
+
+
+def _notes(
+    caught: list[warnings.WarningMessage], structure: Structure | None, topology: app.Topology | None
+) -> list[str]:
+    notes = [f"OpenMM warns: {each.message}" for each in caught if not issubclass(each.category, ResourceWarning)]
+    if (structure and structure.has_box) or (topology and topology.getPeriodicBoxVectors() is not None):
+        notes.append("The periodic box in the files is ignored: the molecule is sampled alone.")
+    if structure and structure.frames > 1:
+        notes.append(f"{structure.file.name} has {structure.frames} frames. The first says which isomer is meant.")
+    return list(dict.fromkeys(notes))
 
 
 def _sort(files: Sequence[Path], force_fields: Sequence[str]) -> _Sorted:
