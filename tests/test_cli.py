@@ -128,6 +128,12 @@ def test_a_bad_option_is_one_line(options, capsys):
     assert options.split()[0] in line
 
 
+def test_a_file_that_the_force_fields_swallow_is_explained(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["sample", "-f", "amber14-all.xml", "a.pdb"])
+    assert "FILE, before any --forcefield" in capsys.readouterr().err
+
+
 def test_help_and_missing_files_import_nothing_slow():
     for arguments, code in ((["sample", "--help"], 0), (["sample", "missing.pdb"], 2)):
         command = [sys.executable, "-X", "importtime", "-m", "openmmfalcon", *arguments]

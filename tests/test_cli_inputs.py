@@ -171,6 +171,17 @@ def test_a_file_that_is_cut_short_is_named(form, tmp_path):
                 read(files)
 
 
+def test_a_structure_with_no_atoms_and_a_charmm_file_of_no_known_kind_are_explained(tmp_path):
+    (tmp_path / "a.pdb").write_text("REMARK nothing\nEND\n")
+    with pytest.raises(FalconError, match=r"a\.pdb.*a part is missing"):
+        read([tmp_path / "a.pdb"], forcefield=AMBER14)
+    psf, crd, prm = peroxide.write(tmp_path, "charmm")
+    with pytest.raises(FalconError, match=r"mine\.inp.*End it in"):
+        read([psf, crd, prm.rename(tmp_path / "mine.inp")])
+    named = (tmp_path / "mine.inp").rename(tmp_path / "PAR_mine.inp")
+    assert start_energy([psf, crd, named]) == pytest.approx(peroxide.start_energy(), abs=1e-3)
+
+
 def test_included_files_are_found_and_recorded(tmp_path):
     files = peroxide.write(tmp_path / "molecule", "gromacs")
     included = (tmp_path / "molecule" / "peroxide.itp").rename(tmp_path / "peroxide.itp")

@@ -50,7 +50,8 @@ def reading(file: Path | str, kind: Kind) -> Iterator[None]:
     except FalconError:
         raise
     except Exception as error:
-        reason = str(error) if not isinstance(error, LookupError) else f"a part is missing or malformed ({error!r})"
+        is_cryptic = isinstance(error, LookupError | AttributeError)
+        reason = f"a part is missing or malformed ({error!r})" if is_cryptic else str(error)
         raise FalconError(f"Cannot read {file} as {kind.value}: {reason}") from error
 
 
@@ -99,6 +100,8 @@ def read_charmm_parameters(files: list[Path], copies: Copies) -> app.CharmmParam
     names = []
     for file in files:
         with reading(file, Kind.CHARMM_PARAMETERS):
+            if file.suffix.lower() == ".inp" and not re.search("top|par", file.name.lower()):
+                raise ValueError("its name must say what it holds. End it in .rtf, .prm or .str.")
             names.append(copies.of(file, _plain_charmm))
     with reading(" ".join(map(str, files)), Kind.CHARMM_PARAMETERS):
         return app.CharmmParameterSet(*names)

@@ -32,6 +32,8 @@ _FOLDER_TIME_LIMIT = 3600.0
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("the following arguments are required"):
+            message += ", before any --forcefield, which takes every name after it"
         self.exit(EXIT_CODES[Status.BAD_INPUT], f"openmmfalcon: bad input: {message}. See {self.prog} --help.\n")
 
 
