@@ -83,6 +83,13 @@ def test_frames_broken_over_a_triclinic_box_are_made_whole(molecule):
     np.testing.assert_array_equal(trajectory.xyz, before)
 
 
+def test_the_placeholder_box_of_a_pdb_file_is_ignored(molecule):
+    frames = numbered(molecule, 3)
+    trajectory = as_mdtraj(frames, molecule)
+    trajectory.unitcell_vectors = np.tile(0.1 * np.eye(3), (3, 1, 1))
+    np.testing.assert_allclose(read_frames(trajectory, molecule, limit=5), frames, atol=1e-6)
+
+
 def test_relabelled_hydrogens_are_accepted(molecule):
     frames = numbered(molecule, 3)
     frames[:, [0, 2]] = frames[:, [2, 0]]

@@ -86,6 +86,9 @@ def _whole(xyz: np.ndarray, box: np.ndarray | None, molecule: Molecule) -> np.nd
     if box is None or not (np.isfinite(box).all() and (np.linalg.det(box) > 0).all()):
         return frames
     graph = molecule.chemistry.graph
+    # A PDB file with no crystal gives a box of 1 Å, which OpenMM passes on to its trajectories.
+    if np.linalg.norm(box, axis=-1).min() < 2 * max(molecule.chemistry.length(*bond) for bond in graph.bonds):
+        return frames
     depth = graph.distances(molecule.atoms[0])
     parents = {atom: min(graph.neighbours[atom], key=depth.__getitem__) for atom in list(depth)[1:]}
     inverse = np.linalg.inv(box)
