@@ -9,12 +9,13 @@ import numpy as np
 from openmm import unit
 
 from openmmfalcon.analysis import drawing
-from openmmfalcon.analysis.structure import Dihedral, Structure, dihedrals
+from openmmfalcon.analysis.structure import Structure, dihedrals
 from openmmfalcon.analysis.surface import free_energy_surface
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.estimate import Estimate, split_units, thermal_energy
 from openmmfalcon.inference.support import FEWEST_FAMILIES
+from openmmfalcon.molecule.options import Dihedral
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

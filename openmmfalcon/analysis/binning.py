@@ -14,7 +14,7 @@ from openmmfalcon.estimate import split_units
 if TYPE_CHECKING:
     from openmmfalcon.ensemble import Ensemble
 
-MOST_BINS = 4_000_000
+_MOST_BINS = 4_000_000
 _BINS_FOR_ONE_DRAW = {1: 1.6, 2: 2.5}
 _MOST_DEFAULT_BINS = {1: 120, 2: 72}
 # These divide a turn into round numbers of degrees, with an edge at zero.
@@ -77,6 +77,11 @@ def bin_variable(
     return axis, axis.locate(values)
 
 
+def check_bin_count(count: int) -> None:
+    if count > _MOST_BINS:
+        raise FalconError(f"{count:,} bins are more than the limit of {_MOST_BINS:,}. Use fewer.")
+
+
 def _even_edges(
     ensemble: "Ensemble",
     values: np.ndarray,
@@ -99,8 +104,7 @@ def _even_edges(
         low, high = _occupied_range(ensemble, values)
     if bins is not None:
         count = arguments.whole_number(bins, f"The number of bins of {name}")
-        if count > MOST_BINS:
-            raise FalconError(f"{count:,} bins are more than the limit of {MOST_BINS:,}. Use fewer.")
+        check_bin_count(count)
     elif period is None and math.ceil(low) <= high and (values == values.round()).all():
         # Bins that held unequal numbers of whole values would show ripples that are not there.
         width = math.ceil((high - low + 1) / _MOST_DEFAULT_BINS[dimensions])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from openmmfalcon.inference.weights import effective_count
 from openmmfalcon.molecule.automorphisms import Symmetries
 from openmmfalcon.molecule.options import named_torsions
 from openmmfalcon.molecule.symmetry import symmetry_classes
+from openmmfalcon.quantities import bare
 
 if TYPE_CHECKING:
     from openmmfalcon.ensemble import Ensemble
@@ -76,12 +76,10 @@ def find_conformers(
 def _barrier_in_kt(barrier: Any, temperature: float) -> float:
     if barrier is None:
         return 1.0
-    energy = barrier
-    if unit.is_quantity(barrier) and barrier.unit.is_compatible(unit.kilojoule_per_mole):
-        energy = barrier.value_in_unit(unit.kilojoule_per_mole)
-    if isinstance(energy, bool) or not isinstance(energy, Real) or not 0 <= float(energy) < math.inf:
-        raise FalconError(f"barrier must be a molar energy of zero or more, in kJ/mol if bare, not {barrier!r}.")
-    return float(energy) / thermal_energy(temperature)._value
+    expected = "a molar energy of zero or more, in kJ/mol if bare"
+    given = bare(barrier, unit.kilojoule_per_mole)
+    energy = arguments.real_number(given, "barrier", expected, lambda x: 0 <= x < math.inf)
+    return energy / thermal_energy(temperature)._value
 
 
 def _motions(ensemble: "Ensemble", chosen: Any) -> tuple[list[Motion], Symmetries]:

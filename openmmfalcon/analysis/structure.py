@@ -14,13 +14,12 @@ from openmmfalcon.molecule.chemistry import Chemistry
 from openmmfalcon.molecule.elements import COVALENT_RADII, AtomKind
 from openmmfalcon.molecule.graph import BondGraph, Pair, pair
 from openmmfalcon.molecule.labels import Labels
+from openmmfalcon.molecule.options import Dihedral
 from openmmfalcon.molecule.peptides import find_residues
 from openmmfalcon.molecule.terms import BondedTerms
 
 if TYPE_CHECKING:
     from openmmfalcon.ensemble import Ensemble
-
-Dihedral = tuple[int, int, int, int]
 
 _FRAMES = 32
 # Of the sum of covalent radii. The diagonal of a four-membered ring is about 1.4.

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from openmm import unit
 
-from openmmfalcon.analysis.binning import MOST_BINS, Axis, bin_variable
+from openmmfalcon.analysis.binning import Axis, bin_variable, check_bin_count
 from openmmfalcon.analysis.drawing import draw_surface
-from openmmfalcon.errors import FalconError, UnreliableEstimateError
+from openmmfalcon.errors import UnreliableEstimateError
 from openmmfalcon.estimate import in_kj_per_mol, with_units
 
 if TYPE_CHECKING:
@@ -75,8 +75,7 @@ def free_energy_surface(
     axes, indices = zip(*binned, strict=True)
     shape = tuple(map(len, axes))
     count = math.prod(shape)
-    if count > MOST_BINS:
-        raise FalconError(f"{count:,} bins are more than the limit of {MOST_BINS:,}. Use fewer.")
+    check_bin_count(count)
     inside = np.min(indices, axis=0) >= 0
     labels = np.where(inside, np.ravel_multi_index(indices, shape, mode="clip"), count)
     populations, errors = (each.reshape(shape) for each in ensemble._estimator.partition(labels, count))
