@@ -5,17 +5,18 @@ left out below 1 MB. The model comes from the cache, and is trained first if it 
 """
 
 import argparse
+import logging
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 import openmm
 import torch
 from alanines import NAMES_HELP, Peptide
-from entries_calls import Calls
+from entries_calls import Calls, Entry
 from entries_meter import Cost, of_call, of_python
 from openmm import app, unit
 
@@ -44,7 +45,7 @@ def time_sized_calls(calls: Calls, sizes: list[int]) -> dict[str, Row]:
         for name, entry in (calls.of_sampler(ensemble) | calls.of_ensemble(ensemble)).items():
             row = rows[name]
             if entry.least <= n <= entry.most:
-                row[n] = _cost(entry.call)
+                row[n] = _cost(entry)
     return rows
 
 
@@ -97,9 +98,9 @@ def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
-def _cost(call: Callable[[], object]) -> Cost | None:
+def _cost(entry: Entry) -> Cost | None:
     try:
-        return of_call(call)[0]
+        return [of_call(entry.call)[0] for _ in range(entry.runs)][-1]
     except UnreliableEstimateError:
         return None
 
@@ -109,6 +110,7 @@ def main() -> None:
     parser.add_argument("name", nargs="?", default="ace_ala_nme", help=NAMES_HELP)
     parser.add_argument("--largest", type=float, default=_SIZES[-1], choices=_SIZES[1:], help="the most draws")
     options = parser.parse_args()
+    logging.getLogger("openmmfalcon").setLevel(logging.WARNING)
     peptide, sizes = Peptide.named(options.name), [n for n in _SIZES if n <= options.largest]
     print(f"{options.name}, {len(peptide.positions)} atoms, {torch.get_num_threads()} thread(s)")
     with tempfile.TemporaryDirectory() as folder:

@@ -19,11 +19,12 @@ from openmmfalcon.io.scripting import without_deprecation_warnings
 
 
 class Entry(NamedTuple):
-    """A call that is timed for n from `least` to `most`."""
+    """A call that is timed for n from `least` to `most`, in the last of so many `runs`."""
 
     call: Callable[[], Any]
     most: float = math.inf
     least: int = 10_000
+    runs: int = 1
 
 
 class Calls:
@@ -50,7 +51,7 @@ class Calls:
             "`FalconSampler(...)`, untrained": lambda: peptide.sampler(cache=False),
             "`FalconSampler(...)`, cache hit": lambda: peptide.sampler(seed=0),
             "cache hit and `sample(1000)`": lambda: peptide.sampler(seed=0).sample(1000),
-            "`summary`": sampler.summary,
+            "cache hit and `summary`": lambda: peptide.sampler(seed=0).summary(),
             "`FalconSampler.save`": lambda: sampler.save(self._model),
             "`FalconSampler(model=...)`": lambda: peptide.sampler(model=self._model),
             "`export`": lambda: sampler.export(self._export),
@@ -61,7 +62,9 @@ class Calls:
     def of_sampler(self, ensemble: Ensemble) -> dict[str, Entry]:
         """Calls that make or score as many draws as `ensemble` has."""
         sampler, n = self.sampler, len(ensemble)
-        generator = torch.Generator().manual_seed(0)
+
+        def from_noise() -> Any:
+            return self._module(torch.randn(n, self._module.n_noise, generator=torch.Generator().manual_seed(0)))
 
         def basins(part: Ensemble) -> Estimate:
             return Estimate(*basin_free_energies(part))
@@ -76,9 +79,8 @@ class Calls:
             "`sample_until`, about n draws": Entry(to_the_same_precision, 1_000_000, 100_000),
             "`bias_force(draws=n)`": Entry(lambda: sampler.bias_force(draws=n), 100_000),
             "`sample(n)` from TorchScript": Entry(lambda: self._imported.sample(n, refine=False), 100_000, 1),
-            "the exported module": Entry(
-                lambda: self._module(torch.randn(n, self._module.n_noise, generator=generator)), 100_000, 1
-            ),
+            # TorchScript compiles during its first two calls.
+            "the exported module": Entry(from_noise, 100_000, 1, runs=2),
             "`BatchedEnergy.energies`": Entry(lambda: self._energy.energies(ensemble.positions), 1_000_000, 1),
             "`BatchedEnergy.forces`": Entry(lambda: self._energy.forces(ensemble.positions), 1_000_000, 1),
         }
@@ -91,6 +93,10 @@ class Calls:
 
         def trajectory(suffix: str, most: int) -> Entry:
             return Entry(lambda: ensemble.write_trajectory(self._folder / f"frames.{suffix}"), most, 1)
+
+        def copying(call: Callable[[], Any]) -> Entry:
+            # A virtual machine's first use of a page of memory can cost far more than the copy.
+            return Entry(call, least=1, runs=2)
 
         def plot(draw: Callable[[Ensemble], Any]) -> Entry:
             return Entry(lambda: draw(ensemble).figure.savefig(io.BytesIO()))
@@ -111,13 +117,13 @@ class Calls:
             "`plots.convergence`": plot(plots.convergence),
             "`reweight` by 10 K": Entry(lambda: ensemble.reweight(temperature=self._peptide.temperature + 10)),
             "`reweight` to another System": Entry(lambda: ensemble.reweight(self._other), 1_000_000),
-            "`resample(n)`": Entry(lambda: ensemble.resample(n), least=1),
+            "`resample(n)`": copying(lambda: ensemble.resample(n)),
             "`seed`": Entry(lambda: ensemble.seed(self._context), least=1),
             "`seeds(100)`": Entry(lambda: ensemble.seeds(self._context, 100), least=1),
-            "`merge`": Entry(lambda: Ensemble.merge([ensemble, one_more]), least=1),
-            "`to_mdtraj`": Entry(ensemble.to_mdtraj, least=1),
+            "`merge`": copying(lambda: Ensemble.merge([ensemble, one_more])),
+            "`to_mdtraj`": copying(ensemble.to_mdtraj),
             "`Ensemble.save`": Entry(lambda: ensemble.save(file), least=1),
-            "`Ensemble.load`": Entry(lambda: Ensemble.load(file), least=1),
+            "`Ensemble.load`": copying(lambda: Ensemble.load(file)),
             "`write_trajectory`, DCD": trajectory("dcd", 1_000_000),
             "`write_trajectory`, XTC": trajectory("xtc", 1_000_000),
             "`write_trajectory`, PDB": trajectory("pdb", 100_000),
