@@ -1,6 +1,5 @@
 """Energies and forces of many conformations at once."""
 
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from openmm import app, unit
 from torch import Tensor
 
+from openmmfalcon.arguments import whole_number
 from openmmfalcon.energy.devices import resolve_device
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.errors import FalconError
@@ -24,7 +24,8 @@ class BatchedEnergy:
     Args:
         system: A System, Context or Simulation. The last two also supply global parameters and box vectors.
         energy: "auto" uses vector kernels for the forces that have one; "context" leaves every force to OpenMM.
-        threads: How many to use. The default is `torch.get_num_threads()` at each call.
+        threads: How many to use. The default is `torch.get_num_threads()` at each call, or fewer if
+            OPENMM_CPU_THREADS, the process's affinity or its CPU quota says so.
         device: Where the kernels run: "cpu", "cuda" or a GPU such as "cuda:1". The default is the GPU of a CUDA
             Context, and otherwise the CPU.
     """
@@ -37,9 +38,7 @@ class BatchedEnergy:
         threads: int | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
-            raise FalconError(f"threads must be a positive whole number or None, not {threads!r}.")
-        self._threads = threads
+        self._threads = None if threads is None else whole_number(threads, "threads")
         # Energies have no temperature, so an integrator at 0 K is no reason to refuse.
         self._snapshot = snapshot = Snapshot(system, temperature=DEFAULT_TEMPERATURE)
         if not snapshot.system.getNumParticles():
@@ -47,9 +46,6 @@ class BatchedEnergy:
         self._device, note = resolve_device(device, snapshot.platform)
         if note:
             notify(note)
-        source = system.context if isinstance(system, app.Simulation) else system
-        if isinstance(source, openmm.Context):
-            snapshot.system.setDefaultPeriodicBoxVectors(*source.getState().getPeriodicBoxVectors())
         self._scorer = Scorer(
             snapshot.system,
             parameters=snapshot.parameters,
@@ -78,6 +74,7 @@ class BatchedEnergy:
         result = np.empty(batch.shape) if with_forces else energies
         size = max(1, _COORDINATES_PER_PART // (3 * batch.shape[1]))
         while True:
+            in_use = self._scorer.describe(self._device)
             for rows in (slice(start, start + size) for start in range(0, len(batch), size)):
                 part = batch[rows].to(self._device, torch.float64)
                 if with_forces:
@@ -86,7 +83,8 @@ class BatchedEnergy:
                 else:
                     found = self._scorer.energies(part, self._threads)
                 energies[rows] = found.cpu().numpy()
-            if self._confirmed(batch, torch.from_numpy(energies)):
+            # Scoring again changes nothing unless a kernel has been retired meanwhile.
+            if self._confirmed(batch, torch.from_numpy(energies)) or self._scorer.describe(self._device) == in_use:
                 return result
 
     def _batch(self, positions: Any) -> Tensor:

@@ -309,3 +309,28 @@ def test_a_context_supplies_its_parameters_and_box_and_comes_back_unchanged(ener
     context.setParameter("g", 6.0)
     with pytest.raises(FalconError, match="changed"):
         batched.energies(lattice())
+    context.setParameter("g", 5.0)
+    context.setPeriodicBoxVectors(*(1.4 * np.eye(3)))
+    with pytest.raises(FalconError, match="box has changed"):
+        batched.energies(lattice())
+
+
+def test_a_lone_clash_whose_forces_overflow_is_scored_once(dipeptide, monkeypatch):
+    """The Context redoes it, and its energy then differs from the one that the kernels give without forces."""
+    system, positions = dipeptide
+    batched, audit = BatchedEnergy(system), Scorer.audit
+    batched.energies(positions)
+    audits = []
+
+    def counted(*arguments):
+        audits.append(arguments)
+        assert len(audits) == 1
+        return audit(*arguments)
+
+    monkeypatch.setattr(Scorer, "audit", counted)
+    for gap in np.geomspace(1e-4, 1e-3, 12):
+        clashing = positions[:1].copy()
+        clashing[0, -1] = clashing[0, 0] + gap
+        audits.clear()
+        expected = reference(system, clashing)[1]
+        np.testing.assert_allclose(batched.forces(clashing)._value, expected, atol=0.02 * np.abs(expected).max())

@@ -10,11 +10,12 @@ import torch
 from molecules import chain, generic, peptide
 from openmm import app
 
+from openmmfalcon.energy.contexts import make_context
 from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule import geometry
 from openmmfalcon.molecule.held import HeldCentre, HeldCheck, HeldConfiguration, HeldTorsion
 from openmmfalcon.molecule.molecule import perceive
-from openmmfalcon.molecule.potential import energy_of, make_context
+from openmmfalcon.molecule.potential import energy_of
 from openmmfalcon.molecule.snapshot import Snapshot
 
 

@@ -1,18 +1,22 @@
 """Building and relaxing the start structure."""
 
+import copy
 import math
 from pathlib import Path
 
 import mdtraj
 import numpy as np
+import openmm
 import pytest
+import torch
 from molecules import STRUCTURES, generic, peptide
 from openmm import app
 
+from openmmfalcon.energy.contexts import make_context
 from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule import geometry
 from openmmfalcon.molecule.molecule import perceive
-from openmmfalcon.molecule.potential import energy_of, make_context
+from openmmfalcon.molecule.potential import energy_of
 from openmmfalcon.molecule.snapshot import Snapshot
 
 
@@ -153,3 +157,28 @@ def test_the_example_structures_are_the_natural_isomers(path):
     pdb = app.PDBFile(str(path))
     system = app.ForceField("amber99sbildn.xml").createSystem(pdb.topology)
     assert perceive(Snapshot(system, pdb.positions)).identity == perceive(Snapshot(system)).identity
+
+
+def test_a_long_chain_is_relaxed_only_until_its_forces_are_far_below_thermal_ones():
+    system, _, positions = peptide(f"ACE {'ALA ' * 20}NME", ("amber99sbildn.xml",))
+    context = make_context(system, {})
+    context.setPositions(positions)
+    forces = context.getState(getForces=True).getForces(asNumpy=True)._value
+    assert np.sqrt(np.mean(forces**2)) < 50  # about 700 kJ/(mol nm) at 300 K
+
+
+def learned_springs(state):
+    x = torch.tensor(state.getPositions(asNumpy=True)._value, requires_grad=True)
+    energy = torch.pdist(x).square().sum()
+    return energy.item(), -torch.autograd.grad(energy, x)[0].numpy()
+
+
+@pytest.mark.skipif(not hasattr(openmm, "PythonForce"), reason="needs OpenMM 8.5")
+@pytest.mark.parametrize("switched_off", [torch.no_grad, torch.inference_mode])
+def test_a_force_that_uses_autograd_is_perceived_where_the_caller_has_it_off(switched_off):
+    system, _, positions = generic("CCO")
+    system = copy.deepcopy(system)
+    system.addForce(openmm.PythonForce(learned_springs))
+    expected = perceive(Snapshot(system, positions)).positions
+    with switched_off():
+        np.testing.assert_allclose(perceive(Snapshot(system, positions)).positions, expected, atol=1e-3)

@@ -17,11 +17,13 @@ from openmmfalcon.errors import FalconError
 Arrays = tuple[np.ndarray, np.ndarray | None]
 Platform = tuple[str, dict[str, str]]
 REFERENCE: Platform = ("Reference", {})
-_CPU: Platform = ("CPU", {"Threads": "1"})
+CPU_PLATFORM: Platform = ("CPU", {"Threads": "1"})
 _SECONDS_PER_CALL = 0.25  # Ctrl-C is heard between native calls
 # These run the user's own code, which may not be safe on several threads. Plugins' forces appear as plain `Force`,
 # and the last two can hold any other force.
-_FOREIGN_FORCES = ("PythonForce", "TorchForce", "Force", "CustomCVForce", "ATMForce")
+FOREIGN_FORCES = ("PythonForce", "TorchForce", "Force", "CustomCVForce", "ATMForce")
+# These act on velocities and add no energy.
+ENERGY_FREE_FORCES = ("CMMotionRemover", "AndersenThermostat")
 
 
 class ContextPool:
@@ -40,7 +42,7 @@ class ContextPool:
         self._parameters = parameters
         self._particles = system.getNumParticles()
         self._sites = [i for i in range(self._particles) if system.isVirtualSite(i)]
-        foreign = any(type(force).__name__ in _FOREIGN_FORCES for force in self._system.getForces())
+        foreign = any(type(force).__name__ in FOREIGN_FORCES for force in self._system.getForces())
         self._serial = foreign or is_gpu(platform)
         self._lock = threading.RLock()
         self._idle: list[openmm.Context] = []
@@ -76,7 +78,7 @@ class ContextPool:
     def _calibrate(self, conformation: np.ndarray) -> None:
         """Sets `platform` and `seconds` from one (1, N, 3) conformation."""
         names = [openmm.Platform.getPlatform(i).getName() for i in range(openmm.Platform.getNumPlatforms())]
-        candidates = [self.platform] if self.platform else [p for p in (REFERENCE, _CPU) if p[0] in names]
+        candidates = [self.platform] if self.platform else [p for p in (REFERENCE, CPU_PLATFORM) if p[0] in names]
         timings, failures = [], []
         for platform in candidates:
             try:
@@ -112,38 +114,43 @@ class ContextPool:
                 self._idle += contexts
 
     def _create(self, platform: Platform) -> openmm.Context:
-        name, properties = platform
-        try:
-            with _autograd():
-                context = openmm.Context(
-                    self._system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName(name), properties
-                )
-        except openmm.OpenMMException as error:
-            raise FalconError(
-                f"OpenMM cannot make a Context for this System on its {name} platform: {error}"
-            ) from error
-        for parameter in self._parameters.keys() & set(context.getParameters()):
-            context.setParameter(parameter, self._parameters[parameter])
-        return context
+        return make_context(self._system, self._parameters, platform)
 
     def _run(self, contexts: list[openmm.Context], positions: np.ndarray, with_forces: bool) -> Arrays:
         addresses = [int(context.this) for context in contexts]
         try:
-            with _autograd():
+            with autograd():
                 return _native.run_contexts(openmm._openmm.__file__, addresses, self._particles, positions, with_forces)
         except RuntimeError as error:
             raise FalconError(f"OpenMM failed to compute an energy: {error}") from error
 
 
+def make_context(
+    system: openmm.System, parameters: Mapping[str, float], platform: Platform = REFERENCE
+) -> openmm.Context:
+    """A Context for energies only, with those of the global parameters that it has."""
+    name, properties = platform
+    try:
+        with autograd():
+            context = openmm.Context(
+                system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName(name), properties
+            )
+    except openmm.OpenMMException as error:
+        raise FalconError(f"OpenMM cannot make a Context for this System on its {name} platform: {error}") from error
+    for parameter in parameters.keys() & set(context.getParameters()):
+        context.setParameter(parameter, parameters[parameter])
+    return context
+
+
 @contextmanager
-def _autograd() -> Iterator[None]:
+def autograd() -> Iterator[None]:
     """A machine-learned force loads its weights and differentiates on the caller's thread, where that may be off."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
 def is_gpu(platform: Platform | None) -> bool:
-    return platform is not None and platform[0] not in (REFERENCE[0], _CPU[0])
+    return platform is not None and platform[0] not in (REFERENCE[0], CPU_PLATFORM[0])
 
 
 def checking_platform(platform: Platform | None) -> Platform:

@@ -11,12 +11,22 @@ import openmm
 import torch
 from torch import Tensor
 
+from openmmfalcon.arguments import check_choice
 from openmmfalcon.energy.checking import Verdict, compare, repeats, sample_rows
-from openmmfalcon.energy.contexts import REFERENCE, Arrays, ContextPool, Platform, checking_platform, is_gpu
+from openmmfalcon.energy.contexts import (
+    ENERGY_FREE_FORCES,
+    REFERENCE,
+    Arrays,
+    ContextPool,
+    Platform,
+    checking_platform,
+    is_gpu,
+)
 from openmmfalcon.energy.cuda_kernels import CudaKernels
 from openmmfalcon.energy.devices import CPU
 from openmmfalcon.energy.kernels import Kernels, Scores
 from openmmfalcon.energy.lowering import may_have_kernel
+from openmmfalcon.energy.threads import allowed_threads
 from openmmfalcon.errors import FalconError
 
 _CHECKED_ROWS = 2
@@ -58,8 +68,7 @@ class Scorer:
         platform: Platform | None = None,
         demoted: Iterable[int] = (),
     ) -> None:
-        if mode not in ("auto", "context"):
-            raise FalconError(f'energy must be "auto" or "context", not {mode!r}.')
+        check_choice(mode, "energy", ("auto", "context"))
         self._system = copy.deepcopy(system)
         self._parameters = dict(parameters or {})
         self._platform = platform if is_gpu(platform) else None
@@ -154,7 +163,7 @@ class Scorer:
 
     def _score(self, positions: Tensor, with_forces: bool, threads: int | None, exact: bool) -> Scores:
         positions = positions.detach()
-        threads = threads or torch.get_num_threads()
+        threads = threads or allowed_threads()
         kernels = self._checked_kernels(positions.device, positions)
         split = self._split
         size = kernels.batch_size(threads)
@@ -273,7 +282,7 @@ class Scorer:
 
 def _has_energy(force: openmm.Force) -> bool:
     name = type(force).__name__
-    return name not in ("CMMotionRemover", "AndersenThermostat") and not name.endswith("Barostat")
+    return name not in ENERGY_FREE_FORCES and not name.endswith("Barostat")
 
 
 def _compare(

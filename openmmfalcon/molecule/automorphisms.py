@@ -41,9 +41,8 @@ def find_symmetries(molecule: Molecule, positions: np.ndarray | None = None) -> 
         return hands[:, None, None] * start[orders]
 
     # A centre or double bond that has flipped is put right by swapping two of its equivalent end atoms.
-    pivots = [[centre.centre] for centre in molecule.held.centres] + [
-        list(t.atoms[1:3]) for t in molecule.held.torsions
-    ]
+    pivots = [[centre.centre] for centre in molecule.held.centres]
+    pivots += [list(torsion.atoms[1:3]) for torsion in molecule.held.torsions]
     for atoms, margins in zip(pivots, molecule.held.margins(copies()), strict=True):
         if twins := next(filter(None, map(molecule.chemistry.twin_ends, atoms)), None):
             flipped = np.flatnonzero(margins < 0)[:, None]

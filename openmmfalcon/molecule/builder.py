@@ -7,12 +7,13 @@ from itertools import combinations
 import numpy as np
 import openmm
 
+from openmmfalcon.energy.contexts import make_context
 from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule import geometry
 from openmmfalcon.molecule.chemistry import Chemistry
 from openmmfalcon.molecule.graph import BondGraph
 from openmmfalcon.molecule.held import HeldCentre, HeldConfiguration
-from openmmfalcon.molecule.potential import energy_of, make_context, positions_of
+from openmmfalcon.molecule.potential import energy_of, positions_of
 from openmmfalcon.molecule.stereo import FLAT
 
 # The scaffold's stiffnesses, for lengths in units of the mean bond.

@@ -12,8 +12,8 @@ from openmmfalcon.molecule.graph import BondGraph, Pair, pair
 from openmmfalcon.molecule.terms import BondedTerms
 
 LARGEST_RIGID_RING = 7  # A double bond in a larger ring can be trans.
+STRAIGHT_ANGLE = math.radians(155)  # Three atoms at a wider angle are in a line.
 _TETRAHEDRAL = math.acos(-1 / 3)
-_LINEAR = math.radians(155)
 _LONGEST_DOUBLE_BOND = 0.146
 _DEFAULT_RADIUS = 0.1
 
@@ -77,7 +77,7 @@ class Chemistry:
         return [self.angle(i, centre, k) for i, k in combinations(self.graph.neighbours[centre], 2)]
 
     def is_linear(self, atom: int) -> bool:
-        return len(self.graph.neighbours[atom]) == 2 and self.angles_at(atom)[0] > _LINEAR
+        return len(self.graph.neighbours[atom]) == 2 and self.angles_at(atom)[0] > STRAIGHT_ANGLE
 
     def is_free_joint(self, atom: int) -> bool:
         """Whether nothing sets the angles at this bead, so that it has no shape to keep."""

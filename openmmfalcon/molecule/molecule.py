@@ -187,7 +187,7 @@ def _configuration(
     centres = tuple(stereo.read_centre(centre, positions) for centre in candidates.centres)
     if extra := to_hold.keys() - torsions.keys():
         # Rounding at the minimum gives every conformer of one basin the same value.
-        relaxed = start.relax(HeldConfiguration(centres, tuple(torsions.values())), chemistry, labels)
+        relaxed = start.relax(HeldConfiguration(centres, tuple(torsions.values())), chemistry, labels, fully=True)
         torsions |= {axis: hold_as_in(relaxed, to_hold[axis], chemistry) for axis in extra}
     held = HeldConfiguration(centres, tuple(torsions[axis] for axis in sorted(torsions)))
     notes += torsion_notes(held, soft, chemistry, labels)

@@ -9,17 +9,16 @@ import numpy as np
 import openmm
 from openmm import unit
 
+from openmmfalcon.energy.contexts import CPU_PLATFORM, FOREIGN_FORCES, autograd, make_context
 from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule import geometry
 
 # Left out of torsional barriers, so that a clash or a distance restraint is not mistaken for a π bond.
 _NOT_TORSIONAL = re.compile("Nonbonded|GB|Amoeba|LCPO|HarmonicBond|CustomBond|Angle|Hbond|Centroid|RMSD")
-# These can run the user's own code, in single precision, which a long translation would upset. "Force" is any plugin.
-_CODE_RUNNERS = ("PythonForce", "TorchForce", "Force", "CustomCVForce")
 _SHAKE = 0.004  # nm
 _MAX_SHAKES = 4
 _FORCE_TOLERANCE = 0.5  # kJ/mol/nm
-_MAX_ITERATIONS = 2000
+MAX_ITERATIONS = 2000
 
 
 class Potential:
@@ -38,7 +37,8 @@ class Potential:
         positions = positions + np.random.default_rng(0).normal(scale=0.001, size=positions.shape)
         centred = positions - positions.mean(axis=0)
         for name in self._classes:
-            distance, tolerance = (2, 0.05) if runs_code and name in _CODE_RUNNERS else (200, 1e-3)
+            # The user's own code may run in single precision, which a long translation would upset.
+            distance, tolerance = (2, 0.05) if runs_code and name in FOREIGN_FORCES else (200, 1e-3)
             shift = distance * np.array([0.6, -0.5, 0.7])
             moves = [
                 centred @ geometry.rotation(np.array([1.0, 2.0, 3.0]), 2.0) + shift,
@@ -67,19 +67,7 @@ class Potential:
         return energy_of(self._context, groups=sum(1 << self._classes.index(name) for name in set(names)))
 
 
-def make_context(system: openmm.System, parameters: dict[str, float], platform: str = "Reference") -> openmm.Context:
-    """A Context for energies only. One thread keeps it repeatable."""
-    integrator = openmm.VerletIntegrator(0.001)
-    properties = {"Threads": "1"} if platform == "CPU" else {}
-    try:
-        context = openmm.Context(system, integrator, openmm.Platform.getPlatformByName(platform), properties)
-    except openmm.OpenMMException as error:
-        raise FalconError(f"OpenMM cannot make a Context from this System: {error}") from error
-    for name in context.getParameters().keys() & parameters.keys():
-        context.setParameter(name, parameters[name])
-    return context
-
-
+@autograd()
 def energy_of(context: openmm.Context, groups: int = -1) -> float:
     state = context.getState(getEnergy=True, groups=groups)
     return state.getPotentialEnergy().value_in_unit(unit.kilojoule_per_mole)
@@ -89,11 +77,14 @@ def positions_of(context: openmm.Context) -> np.ndarray:
     return np.array(context.getState(getPositions=True).getPositions(asNumpy=True).value_in_unit(unit.nanometer))
 
 
-def minimise(system: openmm.System, parameters: dict[str, float], positions: np.ndarray) -> np.ndarray:
+@autograd()
+def minimise(
+    system: openmm.System, parameters: dict[str, float], positions: np.ndarray, iterations: int = MAX_ITERATIONS
+) -> np.ndarray:
     """A nearby local minimum with the constraints met and the virtual sites placed.
 
     A minimiser cannot leave a symmetric saddle, such as a planar amine. So the atoms are shaken before each descent,
-    until that gains nothing.
+    until that gains nothing. A descent takes at most `iterations` steps.
     """
     # Constraints become stiff springs, on which L-BFGS converges far sooner than on OpenMM's own penalty.
     flexible = copy.deepcopy(system)
@@ -102,13 +93,13 @@ def minimise(system: openmm.System, parameters: dict[str, float], positions: np.
         springs.addBond(*flexible.getConstraintParameters(0), 1e6)
         flexible.removeConstraint(0)
     flexible.addForce(springs)
-    context = make_context(flexible, parameters, "CPU")
+    context = make_context(flexible, parameters, CPU_PLATFORM)
     rng = np.random.default_rng(0)
     lowest = math.inf
     for _ in range(_MAX_SHAKES):
         context.setPositions(positions + rng.normal(scale=_SHAKE, size=positions.shape))
         context.computeVirtualSites()
-        openmm.LocalEnergyMinimizer.minimize(context, _FORCE_TOLERANCE, _MAX_ITERATIONS)
+        openmm.LocalEnergyMinimizer.minimize(context, _FORCE_TOLERANCE, iterations)
         gain = lowest - energy_of(context)
         if gain > 0:
             positions, lowest = positions_of(context), energy_of(context)

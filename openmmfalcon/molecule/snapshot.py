@@ -11,13 +11,12 @@ import numpy as np
 import openmm
 from openmm import app, unit
 
+from openmmfalcon.energy.contexts import ENERGY_FREE_FORCES, Platform
 from openmmfalcon.errors import FalconError
 
 DEFAULT_TEMPERATURE = 300.0
 MAX_TEMPERATURE = 10_000.0
 
-# These act on velocities and add no energy.
-_ENERGY_FREE_FORCES = frozenset({"CMMotionRemover", "AndersenThermostat"})
 # Attributes of the serialized System that cannot change an energy.
 _COSMETIC_ATTRIBUTES = frozenset({"openmmVersion", "version", "forceGroup", "recipForceGroup"})
 # A pickled callable may count its calls or cache its results, which is no change to the System. And torch never
@@ -29,7 +28,7 @@ class Snapshot:
     """What a System, Context or Simulation held when the sampler was made.
 
     Attributes:
-        system: A copy that belongs to the snapshot.
+        system: A copy that belongs to the snapshot, with the Context's box.
         parameters: Every global parameter: the Context's values, or else the defaults.
         positions: (N, 3) float64 in nm, or None.
         topology: The given one, or the Simulation's, or None.
@@ -67,9 +66,11 @@ class Snapshot:
         root = ElementTree.fromstring(self._xml)
 
         self.system: openmm.System = copy.deepcopy(self._user_system)
+        if context is not None:
+            self.system.setDefaultPeriodicBoxVectors(*_box(context))
         self.topology: app.Topology | None = topology
         self.parameters: dict[str, float] = _default_parameters(root) | _parameters(context)
-        self.platform: tuple[str, dict[str, str]] | None = None if context is None else _platform(context)
+        self.platform: Platform | None = None if context is None else _platform(context)
         self.fingerprint: str | None = _fingerprint(root, self.parameters)
         if positions is None and context is not None:
             positions = _context_positions(context)
@@ -82,7 +83,7 @@ class Snapshot:
         )
 
     def check_unchanged(self) -> None:
-        """Raise if the user has edited the System, or set a parameter of the Context, since the snapshot."""
+        """Raise if the System, or the Context's parameters or box, have changed since the snapshot."""
         if _serialize(self._user_system) != self._xml:
             raise FalconError("The System has changed since this object was made from it. Make a new one.")
         now = self.parameters | _parameters(self._context)
@@ -91,6 +92,12 @@ class Snapshot:
             raise FalconError(
                 f"The Context's parameters have changed since this object was made from it ({', '.join(changes)}). "
                 "Make a new one, or set them back."
+            )
+        resized = self._context is not None and _box(self._context) != self.system.getDefaultPeriodicBoxVectors()
+        if resized and self.system.usesPeriodicBoundaryConditions():
+            raise FalconError(
+                "The Context's periodic box has changed since this object was made from it, as it does under a "
+                "barostat. Make a new one for each box."
             )
 
     def _bath_temperature(self, default: float) -> float:
@@ -162,6 +169,10 @@ def _context_positions(context: openmm.Context) -> np.ndarray | None:
     return positions if positions.any() else None  # All zero until setPositions is called.
 
 
+def _box(context: openmm.Context) -> list[unit.Quantity]:
+    return list(context.getState().getPeriodicBoxVectors())
+
+
 def _serialize(system: openmm.System) -> str:
     try:
         return _CODE.sub("", openmm.XmlSerializer.serialize(system))
@@ -185,7 +196,7 @@ def _default_parameters(root: ElementTree.Element) -> dict[str, float]:
     }
 
 
-def _platform(context: openmm.Context) -> tuple[str, dict[str, str]]:
+def _platform(context: openmm.Context) -> Platform:
     platform = context.getPlatform()
     return platform.getName(), {name: platform.getPropertyValue(context, name) for name in platform.getPropertyNames()}
 
@@ -193,7 +204,7 @@ def _platform(context: openmm.Context) -> tuple[str, dict[str, str]]:
 def _fingerprint(root: ElementTree.Element, parameters: dict[str, float]) -> str | None:
     if any(node.get("type") in ("PythonForce", "TorchForce") for node in root.iter()):
         return None
-    forces = [force for force in root.iterfind("Forces/*") if force.get("type") not in _ENERGY_FREE_FORCES]
+    forces = [force for force in root.iterfind("Forces/*") if force.get("type") not in ENERGY_FREE_FORCES]
     parts = [_canonical(node) for node in root if node.tag in ("Particles", "Constraints")]
     parts += sorted(_canonical(force) for force in forces)
     parts += [f"{name}={parameters[name]!r}" for name in sorted(_default_parameters(root))]

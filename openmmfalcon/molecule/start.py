@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -14,10 +15,13 @@ from openmmfalcon.molecule.chemistry import Chemistry
 from openmmfalcon.molecule.held import HeldCentre, HeldConfiguration, HeldTorsion
 from openmmfalcon.molecule.labels import Labels
 from openmmfalcon.molecule.peptides import find_peptide_bonds, natural_centres
-from openmmfalcon.molecule.potential import minimise
+from openmmfalcon.molecule.potential import MAX_ITERATIONS, minimise
 from openmmfalcon.molecule.stereo import Candidates, read_centre, read_torsion
 
 ASK_FOR_POSITIONS = "Pass positions of the isomer that you mean, or a Simulation or Context that has them."
+# Beyond this many particles, full descents go on folding the chain long after its bonds and angles have settled.
+_FULLY_RELAXED = 100
+_FEWEST_ITERATIONS = 150
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +32,15 @@ class Start:
     system: openmm.System
     parameters: dict[str, float]
 
-    def relax(self, held: HeldConfiguration, chemistry: Chemistry, labels: Labels) -> np.ndarray:
-        """A local minimum in the held configuration."""
-        positions = minimise(self.system, self.parameters, self.positions)
+    def relax(self, held: HeldConfiguration, chemistry: Chemistry, labels: Labels, fully: bool = False) -> np.ndarray:
+        """A local minimum in the held configuration. Unless `fully`, a large molecule's torsions may stop short."""
+        share = 1.0 if fully else min(1.0, (_FULLY_RELAXED / len(self.positions)) ** 2)
+        iterations = max(round(share * MAX_ITERATIONS), _FEWEST_ITERATIONS)
+        descend = partial(minimise, self.system, self.parameters, iterations=iterations)
+        positions = descend(self.positions)
         if not held.contains(positions[None])[0]:
             # A clash can throw a centre inside out. The scaffold undoes clashes gently.
-            positions = minimise(self.system, self.parameters, embed(chemistry, len(positions), held, self.positions))
+            positions = descend(embed(chemistry, len(positions), held, self.positions))
         if flipped := held.broken_in(positions[None], labels):
             raise FalconError(
                 f"The System has no minimum with the start's configuration at {flipped}: minimising flips it. An "

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from openmmfalcon.molecule import geometry
-from openmmfalcon.molecule.chemistry import Chemistry
+from openmmfalcon.molecule.chemistry import STRAIGHT_ANGLE, Chemistry
 from openmmfalcon.molecule.graph import Pair
 from openmmfalcon.molecule.held import HeldCentre, HeldTorsion, TorsionKind
 from openmmfalcon.molecule.peptides import find_peptide_bonds
@@ -134,7 +134,7 @@ def _handed_neighbours(chemistry: Chemistry, atom: int) -> tuple[int, ...]:
         return ()
     if chemistry.is_free_joint(atom):
         return ()
-    if len(neighbours) == 4 and (symbol in ("C", "N") or max(chemistry.angles_at(atom)) < math.radians(155)):
+    if len(neighbours) == 4 and (symbol in ("C", "N") or max(chemistry.angles_at(atom)) < STRAIGHT_ANGLE):
         return neighbours
     # Octahedra and the like: three bonds that span space tell the labelled arrangement from its mirror image.
     for triple in combinations(neighbours, 3):

@@ -9,8 +9,8 @@ import numpy as np
 import openmm
 from openmm import unit
 
+from openmmfalcon.energy.contexts import make_context
 from openmmfalcon.molecule.graph import Pair, pair
-from openmmfalcon.molecule.potential import make_context
 
 _LENGTH_GRID = np.geomspace(0.03, 3.0, 150)
 _ANGLE_GRID = np.radians(np.linspace(30.5, 179.5, 75))

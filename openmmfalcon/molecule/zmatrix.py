@@ -10,13 +10,13 @@ from collections import deque
 from dataclasses import replace
 
 import networkx as nx
-import numpy as np
 
 from openmmfalcon.errors import FalconError
+from openmmfalcon.molecule import geometry
+from openmmfalcon.molecule.chemistry import STRAIGHT_ANGLE
 from openmmfalcon.molecule.coordinates import ANGLE, DIHEDRAL, LENGTH, X_POINT, Y_POINT, Coordinate, Kind, Row, ZMatrix
 from openmmfalcon.molecule.molecule import Molecule
 
-_STRAIGHT_COSINE = math.cos(math.radians(155))
 # Sines of the dihedrals past which a centre counts as pyramidal, and a ring as puckered.
 _PYRAMIDAL = 0.25
 _PUCKERED = 0.12
@@ -183,13 +183,8 @@ class _Builder:
         )
 
     def _is_straight(self, a: int, centre: int, b: int) -> bool:
-        return _cosine(*(self.positions[[a, b]] - self.positions[centre])) < _STRAIGHT_COSINE
+        return bool(geometry.angle(self.positions, a, centre, b) > STRAIGHT_ANGLE)
 
     def _twist(self, *atoms: int) -> float:
         """The size of the sine of a dihedral."""
-        bonds = np.diff(self.positions[list(atoms)], axis=0)
-        return math.sqrt(max(0.0, 1 - _cosine(*np.cross(bonds[:2], bonds[1:])) ** 2))
-
-
-def _cosine(u: np.ndarray, v: np.ndarray) -> float:
-    return float(u @ v / math.sqrt((u @ u) * (v @ v)))
+        return abs(math.sin(geometry.dihedral(self.positions, atoms)))
