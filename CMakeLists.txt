@@ -5,8 +5,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-pybind11_add_module(_native NO_EXTRAS
-    cpp/module.cpp cpp/kernel.cpp cpp/machine_code.cpp cpp/avx512.cpp cpp/context_loop.cpp)
+pybind11_add_module(_native NO_EXTRAS cpp/module.cpp cpp/kernel.cpp cpp/context_loop.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 # These let the lane loops vectorise. Unlike -ffast-math, they keep NaN, infinity and the order of sums.
 target_compile_options(_native PRIVATE -Wall -Wextra -fopenmp-simd -fno-math-errno -fno-trapping-math)

@@ -3,23 +3,74 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "operations.h"
+#include "lane_math.h"
 #include "parallel.h"
 
 namespace falcon {
 namespace {
 
-// The extra cache line keeps the same lane of different slots from crowding into a few of the cache's sets.
+// Name, number of operands, and the value in terms of the operands a, b and c. The CUDA kernels are written from the
+// text of these formulas, with CUDA's single-precision function in place of each one from `lane`.
+#define FALCON_OPERATIONS(X)               \
+    X(add, 2, a + b)                       \
+    X(mul, 2, (a * b))                     \
+    X(mul_add, 3, (a * b) + c)             \
+    X(mul_subtract, 3, c - a * b)          \
+    X(recip, 1, 1.f / a)                   \
+    X(sqrt, 1, lane::sqrt(a))              \
+    X(abs, 1, lane::fabs(a))               \
+    X(floor, 1, lane::floor(a))            \
+    X(min, 2, b < a ? b : a)               \
+    X(max, 2, a < b ? b : a)               \
+    X(select, 3, a != 0.f ? b : c)         \
+    X(if_nonnegative, 3, a >= 0.f ? b : c) \
+    X(exp, 1, lane::exp(a))                \
+    X(log, 1, lane::log(a))                \
+    X(pow, 2, lane::pow(a, b))             \
+    X(sin, 1, lane::sin(a))                \
+    X(cos, 1, lane::cos(a))                \
+    X(atan2, 2, lane::atan2(a, b))         \
+    X(tanh, 1, lane::tanh(a))              \
+    X(erf, 1, lane::erf(a))                \
+    X(erfc, 1, lane::erfc(a))              \
+    X(lookup, 2, table.at(a + b))
+
+struct Table {
+    const float* values;
+    float last;
+
+    // Written so that NaN, too, ends up inside the table.
+    FALCON_INLINE float at(float index) const {
+        const float positive = index > 0.f ? index : 0.f;
+        return values[static_cast<int>(positive < last ? positive : last)];
+    }
+};
+
+namespace op {
+#define X(name, arity, formula)                                                                    \
+    struct name {                                                                                  \
+        static constexpr int kArity = arity;                                                       \
+        static FALCON_INLINE float of(float a, [[maybe_unused]] float b, [[maybe_unused]] float c, \
+                                      [[maybe_unused]] Table table) {                              \
+            return formula;                                                                        \
+        }                                                                                          \
+    };
+FALCON_OPERATIONS(X)
+#undef X
+
+#define X(name, arity, formula) name##_number,
+enum { FALCON_OPERATIONS(X) };
+#undef X
+}  // namespace op
+
 struct alignas(64) Slot {
     float lanes[kLanes];
-    float padding[16];
 };
 
 // What one thread needs for one block.
 struct Workspace {
     std::vector<Slot> slots, registers;
     std::vector<float*> places;  // the present term's slots, then the registers
-    std::size_t lanes;           // those in use, rounded up to the machine code's stride
     double energies[kLanes];
 };
 
@@ -79,7 +130,7 @@ FALCON_INLINE void run_term(const Stage& stage, float* const* places, const floa
     }
 }
 
-FALCON_INLINE void run_stage(const Stage& stage, Workspace& work, const MachineCode* code = nullptr) {
+FALCON_INLINE void run_stage(const Stage& stage, Workspace& work) {
     // The energy is summed in single precision over only this many terms, so that rounding does not build up.
     constexpr std::size_t kTermsPerSum = 16;
     const Table table{stage.table.data(), static_cast<float>(stage.table.size()) - 1.f};
@@ -88,12 +139,7 @@ FALCON_INLINE void run_stage(const Stage& stage, Workspace& work, const MachineC
     for (std::size_t term = 0; term < stage.terms; ++term) {
         const std::uint32_t* slots = stage.slots.data() + term * stage.slot_columns;
         for (std::size_t s = 0; s < stage.slot_columns; ++s) places[s] = work.slots[slots[s]].lanes;
-        const float* constants = stage.constants.data() + term * stage.constant_columns;
-        if (code) {
-            code->run(places, constants, reinterpret_cast<float*>(work.registers.data()), work.lanes);
-        } else {
-            run_term(stage, places, constants, table);
-        }
+        run_term(stage, places, stage.constants.data() + term * stage.constant_columns, table);
         if ((stage.terms - 1 - term) % kTermsPerSum == 0) {
             float* sum = work.slots[kEnergySlot].lanes;
             for (std::size_t lane = 0; lane < kLanes; ++lane) {
@@ -110,14 +156,14 @@ void run_baseline(const Stage& stage, Workspace& work) { run_stage(stage, work);
 #ifdef __x86_64__
 __attribute__((target("avx2,fma"))) void run_avx2(const Stage& stage, Workspace& work) { run_stage(stage, work); }
 __attribute__((target("avx512f,avx512dq,fma"))) void run_avx512(const Stage& stage, Workspace& work) {
-    run_stage(stage, work, stage.code.get());
+    run_stage(stage, work);
 }
 #endif
 
 std::vector<std::pair<std::string, Runner>> runners() {
     std::vector<std::pair<std::string, Runner>> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512dq")) found.emplace_back(kAvx512, run_avx512);
+    if (__builtin_cpu_supports("avx512dq")) found.emplace_back("AVX-512", run_avx512);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("AVX2", run_avx2);
 #endif
     found.emplace_back("baseline", run_baseline);
@@ -134,18 +180,14 @@ Runner runner_for(const std::string& instruction_set) {
 // Coordinates are taken from a central particle before they are rounded, so a molecule far away loses no accuracy.
 template <class Real>
 void load(const Real* positions, std::size_t particles, std::size_t filled, Workspace& work) {
-    work.lanes = (filled + MachineCode::kStride - 1) / MachineCode::kStride * MachineCode::kStride;
     std::fill(work.slots.begin(), work.slots.end(), Slot{});
-    for (std::size_t lane = 0; lane < work.lanes; ++lane) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) {
         const Real* row = positions + std::min(lane, filled - 1) * particles * 3;
-        const Real* centre = row + particles / 2 * 3;
-        const Real origin[3] = {centre[0], centre[1], centre[2]};
+        const Real* origin = row + particles / 2 * 3;
         for (std::size_t axis = 0; axis < 3; ++axis) {
             work.slots[kOriginSlot + axis].lanes[lane] = static_cast<float>(origin[axis]);
-        }
-        for (std::size_t i = 0; i < particles * 3; i += 3) {
-            for (std::size_t axis = 0; axis < 3; ++axis) {
-                work.slots[kPositionSlot + i + axis].lanes[lane] = static_cast<float>(row[i + axis] - origin[axis]);
+            for (std::size_t i = axis; i < particles * 3; i += 3) {
+                work.slots[kPositionSlot + i].lanes[lane] = static_cast<float>(row[i] - origin[axis]);
             }
         }
     }
@@ -180,9 +222,7 @@ void Kernel::evaluate(const Real* positions, std::size_t count, double* energies
     const std::size_t blocks = (count + kLanes - 1) / kLanes, width = particles * 3;
     std::size_t registers = 0, columns = 0;
     for (const Stage* stage : stages) {
-        // Machine code spills to the memory of the interpreter's registers.
-        const std::size_t spills = stage->code ? stage->code->spill_floats : 0;
-        registers = std::max({registers, stage->registers, (spills + kLanes - 1) / kLanes});
+        registers = std::max(registers, stage->registers);
         columns = std::max(columns, stage->slot_columns);
         if (stage->slots_needed > (forces ? 2 * slots : slots)) throw std::out_of_range("a stage names a missing slot");
     }
@@ -191,7 +231,6 @@ void Kernel::evaluate(const Real* positions, std::size_t count, double* energies
         Workspace work{std::vector<Slot>(forces ? 2 * slots : slots),
                        std::vector<Slot>(registers),
                        std::vector<float*>(columns + registers),
-                       0,
                        {}};
         for (std::size_t block; tasks.take(block);) {
             const std::size_t first = block * kLanes, filled = std::min(kLanes, count - first);

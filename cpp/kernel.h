@@ -1,22 +1,18 @@
-// Runs programs whose instructions each work on a block of conformations: as machine code with AVX-512, and otherwise
-// by an interpreter. It knows nothing of force fields: openmmfalcon/energy/ writes the programs.
+// An interpreter whose instructions each work on a block of conformations. It knows nothing of force fields:
+// openmmfalcon/energy/ writes its programs.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
-
-#include "machine_code.h"
 
 namespace falcon {
 
 // Conformations in a block: enough vectors to hide the cost of dispatch, few enough to stay in the L1 cache.
 constexpr std::size_t kLanes = 128;
-static_assert(kLanes % MachineCode::kStride == 0);
 
 // A slot holds one float for each conformation of the block. The first slots have fixed meanings.
 constexpr std::size_t kEnergySlot = 0;
@@ -35,7 +31,6 @@ std::vector<Operation> operations();
 
 // The instruction sets that this processor can run, best first.
 std::vector<std::string> instruction_sets();
-constexpr char kAvx512[] = "AVX-512";
 
 // A straight-line program, run once for each term. A constant operand is a column of `constants`. Any other operand
 // or target is a column of `slots` or, counting on from there, a scratch register.
@@ -46,7 +41,6 @@ struct Stage {
     std::vector<float> constants;      // (terms, constant_columns)
     std::vector<float> table;          // what `lookup` reads
     std::size_t slots_needed = 0;
-    std::shared_ptr<const MachineCode> code{};  // if there is any
 };
 
 // Stages run in order on zeroed slots. The energy's derivative by slot s is expected in slot `slots` + s.

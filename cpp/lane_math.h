@@ -1,14 +1,11 @@
 // Single-precision functions without branches or calls, so that a loop over them vectorises, which libm's do not.
 // Each reduces its argument to a short interval and sums a Taylor series there, to a few units in the last place.
-// `Real` is float or `Traced`.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
-
-#include "traced.h"
 
 #define FALCON_INLINE inline __attribute__((always_inline))
 
@@ -21,7 +18,6 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kPi = 3.14159265358979f;
 // Adding this rounds a float to an integer, and leaves that integer in the low bits of the sum.
 constexpr float kRounder = 1.5f * (1 << 23);
-constexpr std::uint32_t kSignBit = 0x80000000u;
 
 template <class To, class From>
 FALCON_INLINE To bit_cast(From from) {
@@ -30,99 +26,75 @@ FALCON_INLINE To bit_cast(From from) {
     return to;
 }
 
-FALCON_INLINE std::uint32_t bits_of(float x) { return bit_cast<std::uint32_t>(x); }
-FALCON_INLINE float from_bits(std::uint32_t bits) { return bit_cast<float>(bits); }
-FALCON_INLINE float from_integer(std::uint32_t bits) { return static_cast<float>(bit_cast<std::int32_t>(bits)); }
-FALCON_INLINE float choose(bool condition, float yes, float no) { return condition ? yes : no; }
+FALCON_INLINE float horner(float, float constant) { return constant; }
 
-// x, negated where the highest of these bits is set.
-template <class Real, class Bits>
-FALCON_INLINE Real flip(Real x, Bits sign) {
-    return from_bits(bits_of(x) ^ (sign & kSignBit));
+template <class... Higher>
+FALCON_INLINE float horner(float x, float constant, Higher... higher) {
+    return constant + x * horner(x, higher...);
 }
 
-template <class Real, class... Higher>
-FALCON_INLINE Real horner(Real x, float constant, Higher... higher) {
-    if constexpr (sizeof...(higher) == 0) {
-        return constant;
-    } else {
-        return constant + x * horner(x, higher...);
-    }
-}
-
-template <class Real>
-FALCON_INLINE Real exp(Real x) {
-    const Real rounded = x * 1.44269504f + kRounder;
-    const Real n = rounded - kRounder;
-    const Real r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact times n
-    const Real series = horner(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
-    const Real result = series * from_bits((bits_of(rounded) + 127u) << 23u);
+FALCON_INLINE float exp(float x) {
+    const float rounded = x * 1.44269504f + kRounder;
+    const float n = rounded - kRounder;
+    const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact times n
+    const float series = horner(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
+    const float result = series * bit_cast<float>((bit_cast<std::uint32_t>(rounded) + 127) << 23);
     // Results stop well short of the subnormal numbers, which are slow to multiply on many processors.
-    return choose(x < -80.f, 0.f, choose(x > 88.f, kInfinity, result));
+    return x < -80.f ? 0.f : x > 88.f ? kInfinity : result;
 }
 
-template <class Real>
-FALCON_INLINE Real log(Real x) {
+FALCON_INLINE float log(float x) {
     // x = 2^n m with m between 1/sqrt(2) and sqrt(2), and ln m = 2 artanh((m - 1) / (m + 1)).
-    const auto exponent = (bits_of(x) - bits_of(0.70710678f)) & 0xff800000u;
-    const Real m = from_bits(bits_of(x) - exponent);
-    const Real s = (m - 1.f) / (m + 1.f);
-    const Real result =
-        from_integer(exponent) * (0.69314718f / (1 << 23)) + s * horner(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
-    return choose(x > 0.f, choose(x < kInfinity, result, x), choose(x == 0.f, -kInfinity, kNaN));
+    const std::uint32_t bits = bit_cast<std::uint32_t>(x);
+    const std::uint32_t exponent = (bits - bit_cast<std::uint32_t>(0.70710678f)) & 0xff800000u;
+    const float m = bit_cast<float>(bits - exponent);
+    const float s = (m - 1.f) / (m + 1.f);
+    const float result = static_cast<float>(bit_cast<std::int32_t>(exponent)) * (0.69314718f / (1 << 23)) +
+                         s * horner(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+    const float finite = x < kInfinity ? result : x;
+    return x > 0.f ? finite : x == 0.f ? -kInfinity : kNaN;
 }
 
 // sin(x + quarters * pi / 2)
-template <class Real>
-FALCON_INLINE Real shifted_sin(Real x, std::uint32_t quarters) {
-    const Real rounded = x * (2 / kPi) + kRounder;
-    const Real n = rounded - kRounder;
-    const Real r = ((x - n * 1.5703125f) - n * 4.83751297e-4f) - n * 7.54978995e-8f;  // pi / 2 in three parts
-    const Real square = r * r;
-    const Real sine = r * horner(square, 1.f, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880);
-    const Real cosine = horner(square, 1.f, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320, -1.f / 3628800);
-    const auto quadrant = bits_of(rounded) + quarters;
-    const Real result = flip(choose(from_integer(quadrant & 1u) != 0.f, cosine, sine), quadrant << 30u);
-    return choose(fabs(x) < 1e5f, result, kNaN);  // beyond this a float no longer holds the phase
+FALCON_INLINE float shifted_sin(float x, std::uint32_t quarters) {
+    const float rounded = x * (2 / kPi) + kRounder;
+    const float n = rounded - kRounder;
+    const float r = ((x - n * 1.5703125f) - n * 4.83751297e-4f) - n * 7.54978995e-8f;  // pi / 2 in three parts
+    const float sine = r * horner(r * r, 1.f, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880);
+    const float cosine = horner(r * r, 1.f, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320, -1.f / 3628800);
+    const std::uint32_t quadrant = bit_cast<std::uint32_t>(rounded) + quarters;
+    const float size = quadrant & 1 ? cosine : sine;
+    const float result = quadrant & 2 ? -size : size;
+    return std::fabs(x) < 1e5f ? result : kNaN;  // beyond this a float no longer holds the phase
 }
 
-template <class Real>
-FALCON_INLINE Real sin(Real x) {
-    return shifted_sin(x, 0);
+FALCON_INLINE float sin(float x) { return shifted_sin(x, 0); }
+FALCON_INLINE float cos(float x) { return shifted_sin(x, 1); }
+
+FALCON_INLINE float atan2(float y, float x) {
+    const float across = std::fabs(y), along = std::fabs(x);
+    const bool steep = across > along;
+    const float low = steep ? along : across, high = steep ? across : along;
+    const bool diagonal = low > 0.41421356f * high;  // past pi / 8, measure from pi / 4
+    const float denominator = diagonal ? low + high : high;
+    const float t = (diagonal ? low - high : low) / (denominator == 0.f ? 1.f : denominator);
+    const float octant = (diagonal ? kPi / 4 : 0.f) + t * horner(t * t, 1.f, -1.f / 3, 1.f / 5, -1.f / 7, 1.f / 9,
+                                                                 -1.f / 11, 1.f / 13, -1.f / 15, 1.f / 17);
+    const float quadrant = steep ? kPi / 2 - octant : octant;
+    return std::copysign(x < 0.f ? kPi - quadrant : quadrant, y);
 }
 
-template <class Real>
-FALCON_INLINE Real cos(Real x) {
-    return shifted_sin(x, 1);
+FALCON_INLINE float tanh(float x) {
+    const float series = x * horner(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
+    const float far = 1.f - 2.f / (exp(2.f * x) + 1.f);
+    return std::fabs(x) < 0.25f ? series : far;
 }
 
-template <class Real>
-FALCON_INLINE Real atan2(Real y, Real x) {
-    const Real across = fabs(y), along = fabs(x);
-    const auto steep = along < across;
-    const Real low = choose(steep, along, across), high = choose(steep, across, along);
-    const auto diagonal = low > 0.41421356f * high;  // past pi / 8, measure from pi / 4
-    const Real denominator = choose(diagonal, low + high, high);
-    const Real t = choose(diagonal, low - high, low) / choose(denominator == 0.f, 1.f, denominator);
-    const Real octant = choose(diagonal, kPi / 4, 0.f) + t * horner(t * t, 1.f, -1.f / 3, 1.f / 5, -1.f / 7, 1.f / 9,
-                                                                    -1.f / 11, 1.f / 13, -1.f / 15, 1.f / 17);
-    const Real quadrant = choose(steep, kPi / 2 - octant, octant);
-    return flip(choose(x < 0.f, kPi - quadrant, quadrant), bits_of(y));
-}
-
-template <class Real>
-FALCON_INLINE Real tanh(Real x) {
-    const Real series = x * horner(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
-    const Real far = 1.f - 2.f / (exp(2.f * x) + 1.f);
-    return choose(fabs(x) < 0.25f, series, far);
-}
-
-template <class Real>
-FALCON_INLINE Real pow(Real x, Real y) {
-    const Real size = exp(y * log(fabs(x)));
-    const Real parity = y - 2.f * floor(0.5f * y);
-    const Real of_negative = choose(parity == 0.f, size, choose(parity == 1.f, -1.f * size, kNaN));
-    return choose(y == 0.f, 1.f, choose(x < 0.f, of_negative, size));
+FALCON_INLINE float pow(float x, float y) {
+    const float size = exp(y * log(std::fabs(x)));
+    const float parity = y - 2.f * std::floor(0.5f * y);
+    const float of_negative = parity == 0.f ? size : parity == 1.f ? -size : kNaN;
+    return y == 0.f ? 1.f : x < 0.f ? of_negative : size;
 }
 
 }  // namespace falcon::lane

@@ -34,11 +34,8 @@ Stage make_stage(const std::vector<std::array<std::uint16_t, 5>>& instructions, 
                 to_vector(table)};
     for (const auto& row : instructions) stage.instructions.push_back({row[0], row[1], {row[2], row[3], row[4]}});
     for (const std::size_t slot : stage.slots) stage.slots_needed = std::max(stage.slots_needed, slot + 1);
-    if (instruction_sets().front() == kAvx512) stage.code = MachineCode::compile(stage);
     return stage;
 }
-
-std::size_t arithmetic(const Stage& stage) { return stage.code ? stage.terms * stage.code->arithmetic : 0; }
 
 // Allocates the results, and calls fill(positions, count, energies, forces) with the GIL released.
 template <class Real, class Fill>
@@ -89,7 +86,7 @@ PYBIND11_MODULE(_native, module) {
     module.attr("ENERGY_SLOT") = kEnergySlot;
     module.attr("ORIGIN_SLOT") = kOriginSlot;
     module.attr("POSITION_SLOT") = kPositionSlot;
-    py::class_<Stage>(module, "Stage").def(py::init(&make_stage)).def("arithmetic", &arithmetic);
+    py::class_<Stage>(module, "Stage").def(py::init(&make_stage));
     module.def("run_stages", &run_stages<float>);
     module.def("run_stages", &run_stages<double>);
     module.def("run_contexts", &run_contexts);

@@ -22,11 +22,8 @@ import sys
 import pytest
 
 from openmmfalcon.energy import _native
-from openmmfalcon.energy.kernels import Kernels
 
 assert _native.__file__.startswith(os.environ["PYTHONPATH"]), f"{_native.__file__} is not the sanitized build"
-# The sanitizers cannot see into machine code made at run time. Only the tests that name AVX-512 run it here.
-Kernels.instruction_set = _native.INSTRUCTION_SETS[-1]
 tests = [f"tests/test_energy_{name}.py" for name in ("expressions", "forces", "scorer", "threads")]
 # A report goes to the file descriptor just before the process ends, so pytest must not capture that.
 sys.exit(pytest.main([*tests, "-k", "not simulated and not cuda", "--capture=sys", *sys.argv[1:]]))

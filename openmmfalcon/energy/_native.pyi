@@ -18,8 +18,6 @@ class Stage:
         table: np.ndarray,
         /,
     ) -> None: ...
-    def arithmetic(self) -> int:
-        """The arithmetic instructions that its machine code takes for 16 conformations, or 0 if it has none."""
 
 def run_stages(
     stages: list[Stage],

@@ -1,4 +1,4 @@
-"""Turns a stage's graph into instructions, which cpp/kernel.h or a CUDA kernel runs."""
+"""Turns a stage's graph into instructions for the interpreter in cpp/kernel.h, or for a CUDA kernel."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -13,8 +13,6 @@ BLOCK_THREADS = 128
 
 _FORMULAS = [re.sub(r"lane::(\w+)", r"\1f", formula) for formula in _native.OPERATIONS.values()]
 _TEMPLATE = """\
-__device__ inline float choose(bool condition, float yes, float no) {{ return condition ? yes : no; }}
-
 struct Table {{
     const float* values;
     float last;

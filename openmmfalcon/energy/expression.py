@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-# What each operation does to constants. The formulas in cpp/operations.h do the same to conformations.
+# What each operation does to constants. The interpreter in cpp/kernel.cpp does the same to conformations.
 FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "mul": np.multiply,

@@ -57,10 +57,6 @@ class Kernels:
     def describe(self) -> str:
         return f"vector kernels ({self.instruction_set})"
 
-    def arithmetic(self, with_forces: bool) -> list[int]:
-        """Each stage's arithmetic instructions for 16 conformations, or 0 for one that is not machine code."""
-        return [stage.arithmetic() for programs in self._programs.values() for stage in programs[with_forces]]
-
     def batch_size(self, threads: int) -> int:
         """The most conformations to give `evaluate` at once."""
         return threads * max(512, _PAIRS_PER_CALL // self._particles**2)
