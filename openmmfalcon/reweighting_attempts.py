@@ -10,6 +10,7 @@ import torch
 
 from openmmfalcon.contents import Contents
 from openmmfalcon.energy.scorer import Scorer
+from openmmfalcon.energy.threads import allowed_threads
 from openmmfalcon.energy.virtual_sites import VirtualSites
 from openmmfalcon.errors import FalconError
 from openmmfalcon.estimate import thermal_energy
@@ -161,7 +162,7 @@ class Attempts:
     def _energies(self, draws: Draws) -> np.ndarray:
         """Under the new System, confirmed by its Context. Draws of weight zero get NaN."""
         rows, energies = np.flatnonzero(draws.log_weights > -np.inf), np.full(len(draws), np.nan)
-        size = batch_size(self._passage.new) * torch.get_num_threads()
+        size = batch_size(self._passage.new) * allowed_threads()
         while True:
             scorer_before = self._scorer.describe()
             for start in range(0, len(rows), size):

@@ -8,7 +8,8 @@ from molecules import chain
 
 from openmmfalcon import TorsionBias
 from openmmfalcon.bias.solute import Solute
-from openmmfalcon.molecule.potential import energy_of, make_context
+from openmmfalcon.energy.contexts import make_context
+from openmmfalcon.molecule.potential import energy_of
 
 BOX = np.array([[2.0, 0, 0], [0.6, 2.1, 0], [-0.8, 0.9, 2.3]])
 BEADS = 7

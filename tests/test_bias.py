@@ -14,9 +14,9 @@ from openmm import app, unit
 
 from openmmfalcon import FalconError, FalconSampler, TorsionBias
 from openmmfalcon.bias import density, fitting, forces
+from openmmfalcon.energy.contexts import make_context
 from openmmfalcon.molecule.geometry import dihedral
 from openmmfalcon.molecule.molecule import perceive
-from openmmfalcon.molecule.potential import make_context
 from openmmfalcon.molecule.snapshot import Snapshot
 
 NODES = np.linspace(-math.pi, math.pi, density.NODES, endpoint=False)

@@ -1,6 +1,5 @@
 """A folder of molecules, on this machine's cores or on a Dask cluster."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from openmmfalcon.cli.outcome import Report, Status, ended, uninterrupted
 from openmmfalcon.cli.scheduler import connected
 from openmmfalcon.cli.settings import Settings
 from openmmfalcon.cli.table import TABLE, check_table_is_ours, table_row, write_table
+from openmmfalcon.energy.threads import available_cores
 from openmmfalcon.errors import FalconError
 from openmmfalcon.training.progress import Progress, notify
 
@@ -45,7 +45,7 @@ def sample_folder(folder: Path, settings: Settings, output: Path, scheduler: str
         output.mkdir(parents=True, exist_ok=True)
         futures: dict[Future[Report], str] = {}
         try:
-            with _starter(client, workers or _cores() // (settings.threads or 1) or 1) as start:
+            with _starter(client, workers or available_cores() // (settings.threads or 1) or 1) as start:
                 futures |= {start(jobs[name]): name for name in waiting}
                 _follow(futures, reports, output / TABLE)
         finally:
@@ -118,8 +118,3 @@ def _overall(reports: dict[str, Report | None], table: Path) -> Report:
     summary = f"{tally}. The table is {table}."
     message = "" if status == Status.OK else f"{len(rows) - counts[Status.OK]} of {len(rows)} molecules. See the table."
     return ended(status, message) | {"table": str(table), "molecules": rows, "summary": summary}
-
-
-def _cores() -> int:
-    # A batch system or a container may allow fewer than the machine has.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
