@@ -9,9 +9,10 @@ over thermal conformations, in kJ/mol.
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openmm
@@ -71,7 +72,7 @@ def loop(context: openmm.Context, frames: np.ndarray, with_forces: bool = False)
     return results
 
 
-def microseconds(score: Callable[[np.ndarray], object], frames: np.ndarray) -> float:
+def microseconds(score: Callable[[Any], object], frames: Sized) -> float:
     """The best of three runs."""
     seconds = []
     for _ in range(3):

@@ -9,7 +9,6 @@ import logging
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from alanines import NAMES_HELP, Peptide
 from entries_calls import Calls, Entry
 from entries_meter import Cost, of_call, of_python
 from openmm import app, unit
+from tables import print_table
 
 from openmmfalcon import FalconSampler, UnreliableEstimateError
 
@@ -90,12 +90,6 @@ def growth(row: Row) -> str:
     small, large = costs[-2:]
     memory = f", {large.megabytes / small.megabytes:.1f}×" if small.megabytes >= 1 else ""
     return f"{large.seconds / small.seconds:.1f}×{memory}"
-
-
-def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def _cost(entry: Entry) -> Cost | None:

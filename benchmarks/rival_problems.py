@@ -29,7 +29,7 @@ def _extended(problem: Problem) -> Problem:
             for rotor in (rotor for rotor in rotors if {rotor.anchor, rotor.pivot} == {*quad[1:3]}):
                 pivot, turn = positions[rotor.pivot].copy(), degrees - dihedrals(positions, quad[None])[0]
                 rotation = rotation_matrix(pivot - positions[rotor.anchor], np.radians(turn))
-                positions[rotor.moved] = (positions[rotor.moved] - pivot) @ rotation.T + pivot
+                positions[rotor.moved] = (positions[rotor.moved] - pivot) @ rotation + pivot
     return problem._replace(positions=minimise(problem.system, {}, positions))
 
 

@@ -5,12 +5,13 @@ FalconSampler's time is measured: it stops once its own error bar on every state
 by more than the goal on any state, the time that sampling would need to make up for that is added.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from rival_problem import Problem
+from tables import print_table
 
 
 class Entry(NamedTuple):
@@ -49,31 +50,31 @@ class Entry(NamedTuple):
         return text + (f", {_rounded(self.rate)}/s" if self.rate else "")
 
 
-def tables(folder: Path, problems: Mapping[str, Problem], methods: Sequence[str]) -> Iterator[str]:
+def print_results(folder: Path, problems: Mapping[str, Problem], methods: Sequence[str]) -> None:
     """Seconds to each goal and ratios to the first method's; then repeats, scatter, agreement and effective draws."""
     races, details = [], []
     for name, problem in problems.items():
-        own, *others = ([dict(np.load(path)) for path in folder.glob(f"{name}.{each}.*.npz")] for each in methods)
+        own, *others = ([dict(np.load(path)) for path in folder.glob(f"{name}.{each}.*[0-9].npz")] for each in methods)
         if len(own) < 2:
             continue
         rivals = [Entry.of(repeats) if len(repeats) > 1 else None for repeats in others]
         for index, goal in enumerate(problem.goals):
             ours = Entry.of(own, index)
             seconds = ours.training + ours.seconds * np.maximum(1, ours.variances.max() / goal**2)
-            cells = [_race(rival, goal, seconds) for rival in rivals]
-            races.append([name, problem.states[0].name, f"{goal}", _rounded(seconds), *cells])
+            cell = f"refused in {ours.failures}" if ours.failures else _rounded(seconds)
+            races.append([name, problem.states[0].name, f"{goal}", cell, *(_race(r, goal, seconds) for r in rivals)])
         answer = ", ".join(f"{value:.2f}" for value in ours.values.mean(0))
         details.append([name, answer, *(entry.describe(ours) if entry else "not run" for entry in (ours, *rivals))])
-    for header, rows in ((["molecule", "state", "kT"], races), (["molecule", "ΔF in kT"], details)):
-        columns = [*header, *(method.replace("_", " ") for method in methods)]
-        yield "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
+    columns = [method.replace("_", " ") for method in methods]
+    print_table(["molecule", "state", "kT", *columns], races)
+    print_table(["molecule", "ΔF in kT", *columns], details)
 
 
 def _race(rival: Entry | None, goal: float, ours: float) -> str:
     if rival is None or rival.failures:
         return "no answer" if rival else "not run"
     seconds = rival.training + rival.seconds * rival.variances.mean() / goal**2
-    return f"{_rounded(seconds)} ({_rounded(seconds / ours)}×)"
+    return _rounded(seconds) + (f" ({_rounded(seconds / ours)}×)" if np.isfinite(ours) else "")
 
 
 def _rounded(value: float) -> str:

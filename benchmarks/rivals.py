@@ -1,7 +1,8 @@
 """Races FalconSampler against its rivals: the processor seconds from a cold start to a given error.
 
 Every repeat is a new process with one thread. Finished repeats are kept in --folder, so the same command resumes, and
-a larger --repeats adds to them. The table covers all that the folder holds.
+a larger --repeats adds to them. The table covers all that the folder holds, so delete a method's files after
+changing it or --seconds.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from rival_problem import Problem
-from rival_table import tables
+from rival_table import print_results
 
 METHODS = {
     "falcon": "rival_falcon",
@@ -30,7 +31,8 @@ _CAP = 3600.0
 def _repeat(method: str, problem: Problem, seconds: float, seed: int, path: Path) -> None:
     started = time.process_time()
     result = getattr(importlib.import_module(METHODS[method]), method)(problem, seconds, seed)
-    np.savez(path, **{"seconds": time.process_time() - started} | result)
+    np.savez(path.with_suffix(".part.npz"), **{"seconds": time.process_time() - started} | result)
+    path.with_suffix(".part.npz").replace(path)
     print(f"{path.stem}: {time.process_time() - started:.0f} s", flush=True)
 
 
@@ -60,7 +62,7 @@ def main() -> None:
         ]
         for repeat in repeats:
             repeat.result()
-    print(*tables(options.folder, problems, list(METHODS)), sep="\n\n")
+    print_results(options.folder, problems, list(METHODS))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from openmm import unit
 
 from openmmfalcon.errors import FalconError
 
@@ -35,15 +34,6 @@ def real_number(
 def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise FalconError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-
-
-def seconds(value: Any, name: str) -> float:
-    """A positive time in seconds, from a bare number or a Quantity."""
-    if unit.is_quantity(value) and value.unit.is_compatible(unit.second):
-        value = value.value_in_unit(unit.second)
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise FalconError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return float(value)
 
 
 def check_file_can_be_made(file: Path) -> None:

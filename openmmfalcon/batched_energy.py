@@ -13,9 +13,9 @@ from openmmfalcon.energy.devices import resolve_device
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.errors import FalconError
 from openmmfalcon.molecule.snapshot import DEFAULT_TEMPERATURE, Snapshot, nanometres
-from openmmfalcon.training.progress import notify
+from openmmfalcon.progress import notify
 
-_COORDINATES_PER_PART = 2**25  # 256 MiB of positions go to a GPU at a time
+_COORDINATES_PER_PART = {"cpu": 2**22, "cuda": 2**25}  # 32 and 256 MiB of positions are converted at a time
 
 
 class BatchedEnergy:
@@ -72,11 +72,11 @@ class BatchedEnergy:
         batch = self._batch(positions)
         energies = np.empty(len(batch))
         result = np.empty(batch.shape) if with_forces else energies
-        size = max(1, _COORDINATES_PER_PART // (3 * batch.shape[1]))
+        size = max(1, _COORDINATES_PER_PART[self._device.type] // (3 * batch.shape[1]))
         while True:
             in_use = self._scorer.describe(self._device)
             for rows in (slice(start, start + size) for start in range(0, len(batch), size)):
-                part = batch[rows].to(self._device, torch.float64)
+                part = self._part(batch, rows)
                 if with_forces:
                     found, forces = self._scorer.energies_and_forces(part, self._threads)
                     result[rows] = forces.cpu().numpy()
@@ -87,14 +87,10 @@ class BatchedEnergy:
             if self._confirmed(batch, torch.from_numpy(energies)) or self._scorer.describe(self._device) == in_use:
                 return result
 
-    def _batch(self, positions: Any) -> Tensor:
+    def _batch(self, positions: Any) -> Any:
+        """An array, a Quantity of one or a tensor. Those are not copied whole, but converted by `_part`."""
         self._snapshot.check_unchanged()
-        if isinstance(positions, Tensor) and positions.is_floating_point() and positions.device == self._device:
-            batch = positions.detach()
-        else:
-            batch = torch.from_numpy(
-                nanometres(positions.detach().cpu() if isinstance(positions, Tensor) else positions)
-            )
+        batch = positions if hasattr(positions, "shape") else nanometres(positions)
         count = self._snapshot.system.getNumParticles()
         if batch.shape[1:] != (count, 3):
             remedy = "Pass [positions] for one." if batch.shape == (count, 3) else "Include any virtual sites."
@@ -104,9 +100,13 @@ class BatchedEnergy:
             )
         return batch
 
-    def _confirmed(self, batch: Tensor, energies: Tensor) -> bool:
+    def _part(self, batch: Any, rows: slice | np.ndarray) -> Tensor:
+        part = batch[rows].detach() if isinstance(batch, Tensor) else torch.from_numpy(nanometres(batch[rows]))
+        return part.to(self._device, torch.float64)
+
+    def _confirmed(self, batch: Any, energies: Tensor) -> bool:
         """Audits the lowest energy and a random one. A failure retires the kernel at fault."""
         if not len(batch):
             return True
         rows = np.unique([int(energies.nan_to_num(torch.inf).argmin()), self._random.integers(len(batch))])
-        return self._scorer.audit(batch[rows].double(), energies[rows])
+        return self._scorer.audit(self._part(batch, rows), energies[rows])

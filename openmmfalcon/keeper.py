@@ -46,7 +46,7 @@ class Keeper:
         self._snapshot, self._molecule, self._scorer = snapshot, molecule, scorer
         self._seed, self._caches, self._device = seed, cache, device
         weights_seed, self._training_seed, self.sampling_seed = np.random.SeedSequence(seed).spawn(3)
-        target_name = snapshot.fingerprint and f"{snapshot.fingerprint} at {snapshot.temperature!r} K"
+        target_name = snapshot.target_name
         self.origin = f"{target_name or uuid.uuid4()} {molecule.identity}"
         self._maker = ModelMaker(architecture, molecule, VirtualSites(snapshot.system), target_name)
         self._cache: ModelCache | None = None

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from openmm import unit
 
-from openmmfalcon.ensemble import Ensemble, Estimate
+from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.errors import FalconError, HeavyTailError, UnreliableEstimateError
+from openmmfalcon.estimate import Estimate
 
 _FIRST_DRAWS = 20_000
 # Aiming past the goal keeps the stop from favouring ensembles whose error came out small by chance.
@@ -70,4 +71,10 @@ def _excess(found: Estimate, goal: Any) -> float:
         error, goal = error.value_in_unit(goal.unit), goal._value
     elif unit.is_quantity(error):
         error = error.value_in_unit_system(unit.md_unit_system)
-    return float(np.max(np.asarray(error) / goal))
+    try:
+        excess = float(np.max(np.asarray(error) / goal))
+    except ValueError:
+        raise FalconError(f"The goal has the shape {np.shape(goal)}, and the estimate {np.shape(error)}.") from None
+    if not math.isfinite(excess):
+        raise UnreliableEstimateError("It has no error bar.")
+    return excess

@@ -13,8 +13,8 @@ from openmmfalcon.errors import FalconError, UnreliableEstimateError
 from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS
 from openmmfalcon.inference.estimators import Estimator
 from openmmfalcon.new_target import NewTarget
+from openmmfalcon.progress import Progress
 from openmmfalcon.reweighting_attempts import FEWEST_PARTICLES, Attempt, Attempts, NoBridgeError
-from openmmfalcon.training.progress import Progress
 
 _FEWEST_CALLS = 200
 # New weights will do if they keep this share of the ESS, or about as many effective draws as a bridge would give Z.

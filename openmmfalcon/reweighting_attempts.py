@@ -29,10 +29,10 @@ from openmmfalcon.inference.workers import Workers
 from openmmfalcon.model.designer import design_model
 from openmmfalcon.model.proposal import Proposal
 from openmmfalcon.new_target import NewTarget
+from openmmfalcon.progress import Progress
 from openmmfalcon.provenance import Provenance
 from openmmfalcon.training.harmonic_start import start_harmonic
 from openmmfalcon.training.learner import Effort
-from openmmfalcon.training.progress import Progress
 
 # Perceiving the molecule and timing the platforms take at most so many calls, and some for each held torsion's barrier.
 _SETUP_CALLS, _CALLS_OF_A_BARRIER = 16, 4

@@ -10,7 +10,7 @@ import numpy as np
 import openmm
 from openmm import app
 
-from openmmfalcon import arguments, precision
+from openmmfalcon import arguments, precision, quantities
 from openmmfalcon.architectures import Architecture, check_architecture
 from openmmfalcon.bias.fitting import DEFAULT_BIAS_FACTOR, DEFAULT_DRAWS, bias_force
 from openmmfalcon.bias.forces import Implementation
@@ -18,7 +18,7 @@ from openmmfalcon.energy.devices import resolve_device
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.ensemble import Ensemble
 from openmmfalcon.estimate import Estimate
-from openmmfalcon.flow.grids import GRID_KINDS
+from openmmfalcon.flow.grids import GRID_KINDS, time_grid
 from openmmfalcon.inference import smc
 from openmmfalcon.inference.cluster import check_executor
 from openmmfalcon.inference.diagnostics import ModelDiagnostics
@@ -29,10 +29,10 @@ from openmmfalcon.io.trajectory import read_frames
 from openmmfalcon.keeper import Keeper
 from openmmfalcon.molecule.molecule import Molecule, perceive
 from openmmfalcon.molecule.snapshot import Snapshot
+from openmmfalcon.progress import Progress, notify
 from openmmfalcon.provenance import Provenance
 from openmmfalcon.summary import summarise
 from openmmfalcon.training.model import BaseModel
-from openmmfalcon.training.progress import Progress, notify
 
 if TYPE_CHECKING:
     from openmmfalcon.io.torchscript import ExportedProposal
@@ -133,7 +133,7 @@ class FalconSampler:
                 it stops once more draws would pay better than more training.
             thorough: False makes `time_limit` only a cap on default training.
         """
-        limit = None if time_limit is None else arguments.seconds(time_limit, "time_limit")
+        limit = None if time_limit is None else quantities.seconds(time_limit, "time_limit")
         arguments.check_choice(thorough, "thorough", (True, False))
         most = self._model.most_frames
         frames = None if trajectory is None else read_frames(trajectory, self._molecule, limit=most)
@@ -162,10 +162,7 @@ class FalconSampler:
             executor: A `dask.distributed.Client`, whose workers make the draws. They are the same draws.
         """
         n = arguments.whole_number(n, "n")
-        steps = None if steps is None else arguments.whole_number(steps, "steps")
-        arguments.check_choice(grid, "grid", (None, *GRID_KINDS))
-        arguments.check_choice(refine, "refine", ("auto", True, False))
-        check_executor(executor)
+        _check_options(steps, grid, refine, executor)
         arguments.check_fits_in_memory(n, self._molecule.n_particles)
         self._make_ready()
         record = self._model.record
@@ -209,6 +206,7 @@ class FalconSampler:
     ) -> Iterator[Ensemble]:
         """`n` draws as independent ensembles of at most `size`, each made when it is asked for."""
         n, size = arguments.whole_number(n, "n"), arguments.whole_number(size, "size")
+        _check_options(steps, grid, refine, executor)
         sample = partial(self.sample, steps=steps, grid=grid, refine=refine, executor=executor)
         return (sample(min(size, n - done)) for done in range(0, n, size))
 
@@ -279,6 +277,11 @@ class FalconSampler:
         return summarise(self._model, self._snapshot.temperature, self._target().scorer.describe(self._device))
 
     @property
+    def is_trained(self) -> bool:
+        """Whether `sample` would take the model as it is. Its coverage check may still call for more training."""
+        return self._keeper.is_trained
+
+    @property
     def _model(self) -> BaseModel:
         return self._keeper.model
 
@@ -293,6 +296,14 @@ class FalconSampler:
         finally:
             if self._model.record.rounds != rounds:
                 self._exported = None  # The file's code holds the weights as they were.
+
+
+def _check_options(steps: int | None, grid: str | None, refine: Refine, executor: Any) -> None:
+    arguments.check_choice(grid, "grid", (None, *GRID_KINDS))
+    if steps is not None:
+        time_grid(steps)
+    arguments.check_choice(refine, "refine", ("auto", True, False))
+    check_executor(executor)
 
 
 def _scorer(snapshot: Snapshot, molecule: Molecule, mode: Literal["auto", "context"]) -> Scorer:

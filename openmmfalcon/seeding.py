@@ -8,7 +8,7 @@ import openmm
 from openmm import app, unit
 
 from openmmfalcon.errors import FalconError
-from openmmfalcon.training.progress import notify
+from openmmfalcon.progress import notify
 
 _LEAPFROGS = (
     openmm.VerletIntegrator,

@@ -23,8 +23,6 @@ from openmmfalcon.molecule.labelling import as_held
 from openmmfalcon.training import baselines, cartesian_trainer
 from openmmfalcon.training.cartesian_fit import Recipe
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-
 TINY = {"width": 8, "blocks": 1, "conditioning": 8, "batch_size": 16}
 # TIP3P's bonds and angle, which are all of one molecule's energy.
 WATER_FREE_ENERGY = -KT * math.log(

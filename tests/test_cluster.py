@@ -12,7 +12,7 @@ from distributed import Client
 from openmmfalcon import FalconError, FalconSampler
 from openmmfalcon.energy.scorer import Scorer
 from openmmfalcon.inference import cluster
-from openmmfalcon.training.progress import Progress
+from openmmfalcon.progress import Progress
 
 N = 30_000
 SOUND = {name: getattr(Scorer, name) for name in ("__setstate__", "energies")}

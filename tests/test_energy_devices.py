@@ -189,7 +189,7 @@ def test_a_cuda_context_checks_the_gpus_kernels_but_cannot_condemn_them_alone(si
 
 
 def test_batched_energy_takes_arrays_and_tensors_from_anywhere(dipeptide, device, monkeypatch):
-    monkeypatch.setattr("openmmfalcon.batched_energy._COORDINATES_PER_PART", 2 * 66)
+    monkeypatch.setattr("openmmfalcon.batched_energy._COORDINATES_PER_PART", {"cpu": 2 * 66, "cuda": 2 * 66})
     system, positions = dipeptide[0], dipeptide[1][:5]
     energies, forces = reference(system, positions)
     batched = BatchedEnergy(system, device=device)

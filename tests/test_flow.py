@@ -14,8 +14,6 @@ from openmmfalcon.flow.jumps import FlowMap
 from openmmfalcon.flow.networks import TorusNetwork
 from openmmfalcon.flow.spaces import Torus
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)

@@ -16,8 +16,6 @@ from openmmfalcon.flow.parameters import uniform_parameter
 from openmmfalcon.flow.spaces import Euclidean
 from openmmfalcon.training.cartesian_fit import Recipe, descend, learning_rate_share
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-
 # The one-dimensional example: 65% of the mass near −1.5, and 35% near +1.5.
 MODES = torch.tensor([-1.5, 1.5], dtype=torch.float64)
 SHARES = torch.tensor([0.65, 0.35], dtype=torch.float64)

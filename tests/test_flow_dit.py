@@ -14,8 +14,6 @@ from openmmfalcon.flow.jumps import FlowMap
 from openmmfalcon.flow.preimages import preimage
 from openmmfalcon.flow.spaces import CentredPoints, Euclidean, randomly_rotated
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-
 
 def random_map(n_points, width=16, blocks=2, heads=2, strength=0.2):
     """A float64 map in which every parameter matters."""

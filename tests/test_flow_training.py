@@ -14,7 +14,6 @@ from openmmfalcon.flow.spaces import Torus
 from openmmfalcon.training.flow_fit import fit_flow_map
 
 # Forward-mode differentiation scripts some of torch's own functions.
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from openmmfalcon.training import progress
-from openmmfalcon.training.progress import Progress, notify
+from openmmfalcon import progress
+from openmmfalcon.progress import Progress, notify
 
 
 @pytest.fixture
@@ -19,10 +19,10 @@ def logger(monkeypatch):
 def work(monkeypatch):
     """Run a job on a fake clock, with one update a second."""
 
-    def work(fractions, enabled=True):
+    def work(fractions):
         now = 0
         monkeypatch.setattr(progress, "monotonic", lambda: now)
-        with Progress("Training", enabled) as report:
+        with Progress("Training") as report:
             for fraction in fractions:
                 now += 1
                 report.update("flow map", fraction, 0.625 if now == 1 else None)
@@ -48,10 +48,9 @@ def test_a_batch_job_gets_occasional_lines_on_stderr(logger, work, capsys):
 
 
 @pytest.mark.parametrize("terminal", [False, True])
-def test_short_disabled_and_silenced_work_prints_nothing(logger, work, capsys, monkeypatch, terminal):
+def test_short_and_silenced_work_prints_nothing(logger, work, capsys, monkeypatch, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     work([0.5])
-    work(MINUTE, enabled=False)
     logger.setLevel(logging.ERROR)
     work(MINUTE)
     notify("A note.")

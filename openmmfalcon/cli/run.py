@@ -15,9 +15,9 @@ from openmmfalcon.cli.outcome import Report, Status, ended
 from openmmfalcon.cli.results import Results
 from openmmfalcon.cli.settings import Settings
 from openmmfalcon.errors import UnreliableEstimateError
+from openmmfalcon.progress import notify
 from openmmfalcon.sampler import FalconSampler, Refine
 from openmmfalcon.summary import labelled_lines
-from openmmfalcon.training.progress import notify
 
 # The rest of a time limit is for the coverage check, the draws and the files.
 _TRAINING_SHARE = 0.6

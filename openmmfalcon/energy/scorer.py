@@ -1,7 +1,6 @@
 """Batched energies and forces: from kernels where the Context confirms them, and otherwise from Contexts."""
 
 import copy
-import logging
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -28,6 +27,7 @@ from openmmfalcon.energy.kernels import Kernels, Scores
 from openmmfalcon.energy.lowering import may_have_kernel
 from openmmfalcon.energy.threads import allowed_threads
 from openmmfalcon.errors import FalconError
+from openmmfalcon.progress import notify
 
 _CHECKED_ROWS = 2
 _AUDITED_ROWS = 16
@@ -236,7 +236,7 @@ class Scorer:
     def _give_up(self, device: torch.device, reason: str) -> None:
         self._gpu_failures = self._gpu_failures | {device: reason}  # `describe` reads it without the lock
         self._on_gpus[device] = self._kernels
-        logging.getLogger("openmmfalcon").warning("The CPU will score energies for %s, because %s", device, reason)
+        notify(f"The CPU will score energies for {device}, because {reason}")
 
     def _judge(self, kernels: Kernels, positions: np.ndarray, with_forces: bool) -> Verdict:
         """Compares the kernels with the Context, and retires whatever is at fault. The caller holds the lock."""

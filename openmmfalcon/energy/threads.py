@@ -6,11 +6,11 @@ import os
 from functools import cache
 from pathlib import Path
 
-import torch
-
 
 def allowed_threads() -> int:
     """The least of torch's count, which follows OMP_NUM_THREADS, of OPENMM_CPU_THREADS and of `available_cores`."""
+    import torch  # The folder command counts cores without it.
+
     for_openmm = os.environ.get("OPENMM_CPU_THREADS", "").strip()
     limits = [int(for_openmm)] if for_openmm.isdecimal() and int(for_openmm) else []
     return min(torch.get_num_threads(), available_cores(), *limits)

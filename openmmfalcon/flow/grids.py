@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
+from openmmfalcon import arguments
 from openmmfalcon.errors import FalconError
 
 _SMALLEST_NOISE = 1e-3
 _EDM_POWER = 7
+_MOST_STEPS = 10_000
 
 # Each takes f = i / N to a noise level that falls from 1 to 0, or nearly.
 _NOISE_LEVELS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,7 +32,8 @@ def time_grid(steps: int, kind: str = "uniform") -> Tensor:
     """
     if kind not in _NOISE_LEVELS:
         raise FalconError(f"There is no time grid {kind!r}. Choose one of: {', '.join(GRID_KINDS)}.")
-    if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1:
-        raise FalconError(f"The number of steps must be a whole number of at least 1, not {steps!r}.")
+    steps = arguments.whole_number(steps, "steps")
+    if steps > _MOST_STEPS:
+        raise FalconError(f"steps must be at most {_MOST_STEPS:,}, not {steps:,}.")
     times = 1 - _NOISE_LEVELS[kind](torch.linspace(0, 1, steps + 1, dtype=torch.float64))
     return (times / times[-1]).float()

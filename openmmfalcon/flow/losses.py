@@ -87,12 +87,11 @@ def falcon_loss(
     objective: str = "additive",
     cycle_weight: float = 10.0,
     jump_weight: float = 1.0,
-    jump_share: float = 0.5,
     retime: Callable[[Tensor], Tensor] = lambda times: times,
 ) -> Tensor:
     """flow matching + `jump_weight` · `objective` + `cycle_weight` · cycle, per coordinate and up to a constant.
 
-    Each term is a mean over the batch `data` (B, d), but the two costly ones use only its first `jump_share`.
+    Each term is a mean over the batch `data` (B, d), but the two costly ones use only its first half.
     `weights` and `control` have shape (B,), and default to 1 and 0. `retime` is a rising map of [0, 1] onto itself,
     which moves the training times to where they are needed.
     """
@@ -106,7 +105,7 @@ def falcon_loss(
     x, v = sample_paths(space, data, s, generator)
     matching = flow_matching_loss(network, *_both_paths(x, v, s, weights, control))
 
-    jumps = math.ceil(jump_share * n)
+    jumps = math.ceil(n / 2)
     weights, control = weights[:jumps], control[:jumps]
     s, t = map(retime, sample_time_pairs(jumps, generator))
     x, v = sample_paths(space, data[:jumps], s, generator)

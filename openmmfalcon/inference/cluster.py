@@ -2,7 +2,6 @@
 
 import ctypes
 import io
-import logging
 import os
 import platform
 import threading
@@ -16,6 +15,7 @@ import torch
 from openmmfalcon.errors import FalconError
 from openmmfalcon.inference.workers import Workers
 from openmmfalcon.optional import import_optional
+from openmmfalcon.progress import notify
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -62,7 +62,7 @@ def spread(
     finished = distributed.as_completed(indices, loop=client.loop)
     try:
         if not client.nthreads():
-            logging.getLogger("openmmfalcon").warning("The Dask cluster has no workers yet. Waiting for one.")
+            notify("The Dask cluster has no workers yet. Waiting for one.")
         for ready in finished.batches():
             for start in range(0, len(ready), _FETCHED_AT_ONCE):
                 futures = ready[start : start + _FETCHED_AT_ONCE]

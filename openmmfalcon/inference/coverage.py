@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.diagnostics import HEAVY_WEIGHTS
 from openmmfalcon.inference.searches import MASS_MARGIN, RELEVANT_ENERGY, Finds, annealed, quenched
 from openmmfalcon.inference.target import Points, Target
@@ -71,4 +72,4 @@ def check_coverage(
         results = workers.map(search_and_weigh, searches)
     # Its shares are not the target's, so dynamics only counts where a basin is missed outright.
     shares = np.maximum(np.mean([result.heavy_shares for result in results[1:]], 0), results[0].heavy_shares[-1])
-    return Coverage(shares.tolist(), Points.join([result.missed for result in results]))
+    return Coverage(shares.tolist(), columns.join([result.missed for result in results]))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openmmfalcon.errors import FalconError
+from openmmfalcon.inference.auditing import is_confirmed
 from openmmfalcon.inference.cluster import spread
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
 from openmmfalcon.inference.weights import Draws
@@ -20,7 +20,6 @@ from openmmfalcon.inference.workers import Workers
 if TYPE_CHECKING:
     from distributed import Client
 
-_AUDITED = 3
 _GPU_BATCHES, _LARGEST_BATCH = 64, 2**17
 
 
@@ -100,7 +99,7 @@ def collect(
         with closing(fill_here(orders) if executor is None else fill_on(executor, orders)) as filling:
             for done, _ in enumerate(filling, 1):
                 on_progress(done / len(starts))
-        if _is_confirmed(target, scorer_before, positions, energies, log_weights):
+        if is_confirmed(target.scorer, scorer_before, positions, energies, log_weights):
             return Draws(positions, energies, log_weights, signs, families)
 
 
@@ -116,7 +115,7 @@ class _RemoteBatches:
             scorer_before = self._target.scorer.describe()
             # A batch may spawn from its stream, which would change a second attempt.
             arrays = _arrays(self._make_batch(*copy.deepcopy(order)))
-            if self._confirmed or _is_confirmed(self._target, scorer_before, *arrays[:3]):
+            if self._confirmed or is_confirmed(self._target.scorer, scorer_before, *arrays[:3]):
                 self._confirmed = True
                 return arrays
 
@@ -131,21 +130,3 @@ def _propose(target: Target, times: Tensor, count: int, stream: np.random.SeedSe
 
 def _arrays(batch: Batch) -> _Arrays:
     return [part.numpy(force=True) for part in batch]
-
-
-def _is_confirmed(
-    target: Target, scorer_before: str, positions: np.ndarray, energies: np.ndarray, log_weights: np.ndarray
-) -> bool:
-    """Whether the Context agrees on the heaviest few draws and on the first few, which are as random as any.
-
-    If not, the kernels at fault are gone, and the draws are to be made again. Raises if no kernel here is at fault.
-    """
-    few = min(_AUDITED, len(energies))
-    rows = np.union1d(np.arange(few), np.argpartition(log_weights, -few)[-few:])
-    agrees = target.scorer.audit(torch.from_numpy(positions[rows]), torch.from_numpy(energies[rows]))
-    if not agrees and target.scorer.describe() == scorer_before:
-        raise FalconError(
-            "The draws' energies disagree with OpenMM's on this machine. Give any Dask workers the same versions of "
-            'OpenMM and openmmfalcon, or pass energy="context".'
-        )
-    return agrees

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.moves import accepts, glide_noise, refreshed
 from openmmfalcon.inference.target import Target, finite_or_zero_weight
 from openmmfalcon.inference.weights import resample_populations
@@ -45,7 +46,7 @@ class Particles:
 
     def keep(self, rows: np.ndarray) -> None:
         chosen = torch.as_tensor(rows, device=self.state.signs.device)
-        self.state = _State._make(field.index_select(-1, chosen) for field in self.state)
+        self.state = columns.take(self.state, chosen)
 
     def move_flow(self, beta: float, angle: float) -> float:
         """Turn the flow map's noise by `angle`, which may change the sign. Returns the share that was accepted."""
@@ -72,7 +73,7 @@ class Particles:
 
     def _accept(self, new: _State, log_ratio: Tensor) -> float:
         accepted = accepts(log_ratio, self._generator)
-        self.state = _State._make(a.where(accepted, b) for a, b in zip(new, self.state, strict=True))
+        self.state = columns.where(accepted, new, self.state)
         return float(accepted.float().mean())
 
 

@@ -1,7 +1,6 @@
 """The Boltzmann density in the model's coordinates."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from openmmfalcon.energy.scorer import Scorer
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.workers import torch_generator
 from openmmfalcon.model.proposal import Proposal
 from openmmfalcon.molecule.automorphisms import Symmetries
@@ -24,20 +24,11 @@ class Points(NamedTuple):
 
     def take(self, rows: Tensor) -> "Points":
         """The points with these indices."""
-        return Points._make(field.index_select(-1, rows) for field in self)
+        return columns.take(self, rows)
 
     def put(self, rows: Tensor, others: "Points") -> "Points":
         """These points, with `others` at these indices."""
         return Points._make(mine.index_copy(-1, rows, theirs) for mine, theirs in zip(self, others, strict=True))
-
-    def where(self, keep: Tensor, others: "Points") -> "Points":
-        """These points where `keep` is true, and `others` elsewhere."""
-        return Points._make(mine.where(keep, theirs) for mine, theirs in zip(self, others, strict=True))
-
-    @staticmethod
-    def join(parts: Sequence["Points"]) -> "Points":
-        """One batch from many."""
-        return Points._make(torch.cat(fields, -1) for fields in zip(*parts, strict=True))
 
 
 class Target:

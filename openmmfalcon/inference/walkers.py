@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.dynamics import Constraints, langevin
 from openmmfalcon.inference.moves import accepts, glide, refreshed, turned
 from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight, random_rows
@@ -59,13 +60,13 @@ class Walkers:
         """Move the stiff coordinates along the forces. Without this, a basin that the stiff stage fits badly would
         look far less populated than it is."""
         end = glide(self.target, self.points, beta, _LARGEST_LEAP, self.generator)
-        self.points = end.points.where(accepts(end.log_ratio, self.generator), self.points)
+        self.points = columns.where(accepts(end.log_ratio, self.generator), end.points, self.points)
 
     def swap(self, symmetries: Symmetries) -> None:
         """Move each walker to a random symmetric copy of itself, which no local move may be able to reach."""
         points, copies = self.points, self.target.copies(self.points, symmetries, self.generator)
         # The measure differs between copies by far less than this. A larger drop means that the symmetry is broken.
-        self.points = copies.where(copies.log_p > points.log_p - _BROKEN_SYMMETRY, points)
+        self.points = columns.where(copies.log_p > points.log_p - _BROKEN_SYMMETRY, copies, points)
 
     @torch.no_grad()
     def stir(self, rows: Tensor, constraints: Constraints) -> None:
@@ -74,7 +75,7 @@ class Walkers:
         start, _ = self.target.proposal.conformations(old.torsions, old.whitened)
         end = langevin(self.target, start, constraints, [self.target.kt] * _STIRRING_STEPS, self.generator)
         new = self.target.score_positions(end.positions)
-        self.points = self.points.put(rows, new.where(new.log_p.isfinite(), old))
+        self.points = self.points.put(rows, columns.where(new.log_p.isfinite(), new, old))
 
     def log_ratios(self, points: Points, beta: float) -> Tensor:
         """ln(w^β / q) of any points, under the model as it is now."""
@@ -99,7 +100,7 @@ class Walkers:
         log_weights += tilt * self._bounded(log_weights)
         # With Gumbel noise, the largest is a choice in proportion to the weights.
         best = (log_weights[candidates] - self._uniform(*candidates.shape).log().neg().log()).argmax(0)
-        self.points = Points.join([self.points, draws.points]).take(candidates[best, own])
+        self.points = columns.join([self.points, draws.points]).take(candidates[best, own])
         return walkers, draws
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from openmmfalcon.errors import UnreliableEstimateError
+from openmmfalcon.errors import FalconError, UnreliableEstimateError
 
 # Resampling can use only the positive weights. A negative share of 0.4% can shift a 2% basin by 0.2 kT.
 MAX_NEGATIVE_SHARE = 1e-4
@@ -103,6 +103,8 @@ def longest_step(log_weights: np.ndarray, kept_ess: float, shortest: float, long
 def bennett(log_ratios: np.ndarray) -> float:
     """Bennett's estimate of ln ∫ p, from ln(p / q) at equally many draws of p and of the normalised q."""
     finite = log_ratios[np.isfinite(log_ratios)]
+    if not len(finite):
+        raise FalconError("No conformation that was tried has a finite energy. Check the System's parameters.")
     # Clashes give ratios so low that they would use up the bisection.
     low, high = float(np.median(finite)) - 100, float(finite.max()) + 1
     for _ in range(20):

@@ -9,6 +9,8 @@ from typing import Self, TypeVar
 import numpy as np
 import torch
 
+from openmmfalcon.energy.threads import allowed_threads
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -21,7 +23,7 @@ def torch_generator(seed: np.random.SeedSequence, device: torch.device | str = "
 
 
 class Workers:
-    """As many threads as torch is allowed, each running torch on one core."""
+    """As many threads as the user and the machine allow, each running torch on one core."""
 
     def __init__(self, most: int) -> None:
         # Once it has freed a block this large, glibc reuses the batches' memory and stops faulting in new pages.
@@ -29,7 +31,7 @@ class Workers:
         # Setting a thread's own count also sets the default of later threads, so that is put back at once.
         with _starting:
             allowed = torch.get_num_threads()
-            self.count = min(allowed, most)
+            self.count = min(allowed_threads(), most)
             self._pool = ThreadPoolExecutor(self.count)
             all_started = threading.Barrier(self.count)
 

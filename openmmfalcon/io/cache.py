@@ -12,7 +12,7 @@ import platformdirs
 
 from openmmfalcon.errors import FalconError
 from openmmfalcon.io.model_file import FORMAT_VERSION, StoredModel, read_model, write_model
-from openmmfalcon.training.progress import notify
+from openmmfalcon.progress import notify
 
 _folders_reported: set[Path] = set()
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import networkx as nx
+import numpy as np
 
 from openmmfalcon.model.design import Design
 from openmmfalcon.molecule.coordinates import ANGLE, Coordinate, Kind, ZMatrix
@@ -48,8 +49,14 @@ class _Layout:
 
     def __init__(self, zmatrix: ZMatrix, graph: nx.Graph) -> None:
         self._zmatrix, self._graph = zmatrix, graph
-        self._distance = dict(nx.all_pairs_shortest_path_length(graph))
-        self._site = {each: self._atoms(each) for each in zmatrix.soft + zmatrix.stiff}
+        self._distance = np.zeros((max(graph) + 1,) * 2, int)
+        for atom, lengths in nx.all_pairs_shortest_path_length(graph):
+            self._distance[atom, list(lengths)] = list(lengths.values())
+        self._number = {each: number for number, each in enumerate(zmatrix.soft + zmatrix.stiff)}
+        self._skeletal = np.array([self.is_skeletal(each) for each in self._number])
+        ends = np.array([(site[0], site[-1]) for site in map(self._atoms, self._number)]).T
+        steps = [self._distance[np.ix_(a, b)] for a in ends for b in ends]
+        self._fewest_steps, self._most_steps = np.min(steps, 0), np.max(steps, 0)
 
     def is_skeletal(self, coordinate: Coordinate) -> bool:
         """Whether it moves more than one end atom."""
@@ -57,16 +64,13 @@ class _Layout:
 
     def nearest(self, coordinate: Coordinate, others: Sequence[Coordinate], handicap: int) -> list[int]:
         """Indices into `others` by distance, where that of one that moves only an end atom counts `handicap` times."""
-
-        def separation(index: int) -> tuple[int, int]:
-            steps = [self._distance[a][b] for a in self._site[coordinate] for b in self._site[others[index]]]
-            return min(steps) * (1 if self.is_skeletal(others[index]) else handicap), max(steps)
-
-        return sorted(range(len(others)), key=separation)
+        row, columns = self._number[coordinate], [self._number[other] for other in others]
+        fewest = self._fewest_steps[row, columns] * np.where(self._skeletal[columns], 1, handicap)
+        return np.lexsort((self._most_steps[row, columns], fewest)).tolist()
 
     def influence(self, coordinate: Coordinate, other: Coordinate) -> float:
         """Neighbours matter most. Distant parts matter through contacts, which an end group hardly changes."""
-        if min(self._distance[a][b] for a in self._site[coordinate] for b in self._site[other]) <= 2:
+        if self._fewest_steps[self._number[coordinate], self._number[other]] <= 2:
             return 1.0
         return (0.5 if self.is_skeletal(other) else 0.1) * (1.0 if self.is_skeletal(coordinate) else 0.4)
 
@@ -77,7 +81,7 @@ class _Layout:
         """
         rows = self._zmatrix.rows
         row, bends = rows[coordinate.row], coordinate.column == ANGLE
-        depth = self._distance[self._zmatrix.root][row.parent]
+        depth = int(self._distance[self._zmatrix.root, row.parent])
         if self._zmatrix.bond(coordinate):
             return 4, 2
         if row.kind is not Kind.OFFSET:

@@ -19,7 +19,7 @@ def dihedral(x: np.ndarray, atoms: Sequence[int]) -> np.ndarray:
     """The IUPAC dihedral in (−π, π]."""
     first, axis, last = (x[..., atoms[n + 1], :] - x[..., atoms[n], :] for n in range(3))
     near, far = np.cross(first, axis), np.cross(axis, last)
-    return np.arctan2((np.cross(near, far) * unit_vectors(axis)).sum(-1), (near * far).sum(-1))
+    return np.arctan2(np.sqrt(_dot(axis, axis)) * _dot(first, far), _dot(near, far))
 
 
 def handedness(x: np.ndarray, centre: int, neighbours: Sequence[int]) -> np.ndarray:
@@ -37,3 +37,8 @@ def rotation(axis: np.ndarray, radians: float) -> np.ndarray:
     """The matrix R for which x @ R turns row vectors right-handedly about `axis`."""
     cross = np.cross(unit_vectors(axis), np.eye(3))
     return np.eye(3) + np.sin(radians) * cross + (1 - np.cos(radians)) * cross @ cross
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # Several times as fast as a sum over three elements.
+    return np.einsum("...x,...x->...", a, b)

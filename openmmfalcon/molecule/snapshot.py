@@ -79,8 +79,13 @@ class Snapshot:
         )
         # An integrator's 0 K is no obstacle to computing energies, so only a given temperature is checked here.
         self.temperature: float = (
-            self._bath_temperature(default_temperature) if temperature is None else kelvin(temperature)
+            bath_temperature(source, default_temperature) if temperature is None else kelvin(temperature)
         )
+
+    @property
+    def target_name(self) -> str | None:
+        """Names the energy function and the temperature, unless there is no fingerprint."""
+        return self.fingerprint and f"{self.fingerprint} at {self.temperature!r} K"
 
     def check_unchanged(self) -> None:
         """Raise if the System, or the Context's parameters or box, have changed since the snapshot."""
@@ -100,22 +105,30 @@ class Snapshot:
                 "barostat. Make a new one for each box."
             )
 
-    def _bath_temperature(self, default: float) -> float:
-        if self._context is not None:
-            integrator = self._context.getIntegrator()
-            if isinstance(integrator, openmm.CompoundIntegrator):
-                integrator = integrator.getIntegrator(integrator.getCurrentIntegrator())
-            if hasattr(integrator, "getTemperature"):
-                return _in_kelvin(integrator.getTemperature())
-            if isinstance(integrator, openmm.CustomIntegrator):
-                for index in range(integrator.getNumGlobalVariables()):
-                    if integrator.getGlobalVariableName(index) == "kT":
-                        thermal_energy = integrator.getGlobalVariable(index) * unit.kilojoule_per_mole
-                        return _in_kelvin(thermal_energy / unit.MOLAR_GAS_CONSTANT_R)
-        for force in self.system.getForces():
-            if isinstance(force, openmm.AndersenThermostat):
-                return _in_kelvin(self.parameters.get(force.Temperature(), force.getDefaultTemperature()))
-        return default
+
+def current_integrator(context: openmm.Context) -> openmm.Integrator:
+    integrator = context.getIntegrator()
+    if isinstance(integrator, openmm.CompoundIntegrator):
+        return integrator.getIntegrator(integrator.getCurrentIntegrator())
+    return integrator
+
+
+def bath_temperature(source: openmm.System | openmm.Context, default: float) -> float:
+    """In K: the integrator's, or else the thermostat's, or else `default`."""
+    context = source if isinstance(source, openmm.Context) else None
+    if context is not None:
+        integrator = current_integrator(context)
+        if hasattr(integrator, "getTemperature"):
+            return _in_kelvin(integrator.getTemperature())
+        if isinstance(integrator, openmm.CustomIntegrator):
+            for index in range(integrator.getNumGlobalVariables()):
+                if integrator.getGlobalVariableName(index) == "kT":
+                    thermal_energy = integrator.getGlobalVariable(index) * unit.kilojoule_per_mole
+                    return _in_kelvin(thermal_energy / unit.MOLAR_GAS_CONSTANT_R)
+    for force in (source if context is None else context.getSystem()).getForces():
+        if isinstance(force, openmm.AndersenThermostat):
+            return _in_kelvin(_parameters(context).get(force.Temperature(), force.getDefaultTemperature()))
+    return default
 
 
 def kelvin(temperature: Any) -> float:

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from time import monotonic
 
 import numpy as np
 
 from openmmfalcon.errors import UnreliableEstimateError
 from openmmfalcon.inference.target import Target
+from openmmfalcon.progress import notify
 from openmmfalcon.training.model import BaseModel
-from openmmfalcon.training.progress import notify
 
-SECONDS_BETWEEN_CHECKPOINTS = 20.0
+_SECONDS_BETWEEN_CHECKPOINTS = 20.0
 
 
 class BaseTrainer(ABC):
@@ -24,6 +25,7 @@ class BaseTrainer(ABC):
     ) -> None:
         self._target, self._molecule, self._record = target, model.molecule, model.record
         self._seed, self._checkpoint = seed, checkpoint
+        self._stored_at = monotonic()
 
     @abstractmethod
     def train(self, frames: np.ndarray | None = None, time_limit: float | None = None, thorough: bool = True) -> None:
@@ -47,6 +49,11 @@ class BaseTrainer(ABC):
     @abstractmethod
     def _check_coverage(self) -> list[float]:
         """Measure, record and store the heavy shares."""
+
+    def _checkpoint_if_due(self) -> None:
+        if monotonic() - self._stored_at > _SECONDS_BETWEEN_CHECKPOINTS:
+            self._checkpoint()
+            self._stored_at = monotonic()
 
     def _next_seed(self) -> np.random.SeedSequence:
         # The round count keeps a resumed training from repeating the first one's draws.

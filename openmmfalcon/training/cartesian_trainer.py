@@ -18,11 +18,11 @@ from openmmfalcon.inference.weights import Draws, concatenate, scaled_weights, s
 from openmmfalcon.inference.witnesses import Witnesses
 from openmmfalcon.inference.workers import Workers, torch_generator
 from openmmfalcon.molecule.labelling import as_held
-from openmmfalcon.training.base_trainer import SECONDS_BETWEEN_CHECKPOINTS, BaseTrainer
+from openmmfalcon.progress import Progress
+from openmmfalcon.training.base_trainer import BaseTrainer
 from openmmfalcon.training.cartesian_fit import Recipe, fit_cartesian
 from openmmfalcon.training.cartesian_model import CartesianModel
 from openmmfalcon.training.flow_stage import choose_steps
-from openmmfalcon.training.progress import Progress
 
 # So many weighted draws of the internal model from this stream, with at most so many seconds for its training.
 Teacher = Callable[[int, np.random.SeedSequence, float | None], Draws]
@@ -74,7 +74,7 @@ class CartesianTrainer(BaseTrainer):
             recipe = self._fitting_into(seconds, recipe)
         record.finished = False
         record.ess = record.round_trip_error = record.heavy_shares = self._model.witnesses = None
-        earlier_rounds, earlier_seconds, saved = record.rounds, record.seconds, monotonic()
+        earlier_rounds, earlier_seconds = record.rounds, record.seconds
         generator = self._target.generator(self._next_seed())
         iterate = partial(next, fit_cartesian(self._model.proposal.flow, data, recipe, generator, seconds), None)
         # A worker has none of the caller's autograd modes, and rounds alike on any number of cores.
@@ -83,9 +83,7 @@ class CartesianTrainer(BaseTrainer):
                 while done := workers.run(iterate)[0]:
                     record.rounds, record.seconds = record.rounds + 1, earlier_seconds + monotonic() - started
                     progress.update("learning", _LEARNING_SHARE * done)
-                    if monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
-                        self._checkpoint()
-                        saved = monotonic()
+                    self._checkpoint_if_due()
                 self._choose_steps(record.rounds - earlier_rounds, recipe.batch_size)
                 record.finished = record.rounds >= self._model.recipe.iterations
                 progress.update("done", 1.0, record.ess)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.dynamics import Constraints
 from openmmfalcon.inference.target import Points, Target, random_rows
 from openmmfalcon.inference.walkers import Visits, Walkers
@@ -91,7 +92,7 @@ class Learner:
         for group in self._groups if count else ():
             chosen = points.take(random_rows(len(points.log_p), count, group.generator))
             # The oldest make room, so that a second planting spares the first.
-            joined = Points.join([group.points, chosen])
+            joined = columns.join([group.points, chosen])
             group.points = Points._make(field[..., count:] for field in joined)
 
     def plant_frames(self, frames: np.ndarray) -> None:
@@ -152,7 +153,7 @@ class Learner:
 
     def _train_stiff(self, log_ratios: Tensor, rate: float) -> None:
         stiff, effort = self._target.proposal.stiff, self._effort
-        points = Points.join([visits.points for visits in self._memory])
+        points = columns.join([visits.points for visits in self._memory])
         # Points count by the target's share of them. The floor lets a state that is fitted badly so far recover.
         weights = (log_ratios.sigmoid() + 0.05) * log_ratios.isfinite()
         chosen = weights.multinomial(effort.stiff_steps * effort.stiff_batch, True, generator=self._stiff_generator)

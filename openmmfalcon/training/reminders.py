@@ -8,6 +8,7 @@ from collections import deque
 
 import torch
 
+from openmmfalcon.inference import columns
 from openmmfalcon.inference.target import Points, random_rows
 from openmmfalcon.inference.walkers import Walkers
 
@@ -32,7 +33,7 @@ class Reminders:
         picks = (
             random_rows(len(self._batches), _BATCHES_LOOKED_AT, generator).tolist() if recall and self._batches else []
         )
-        pool = Points.join([walkers.points, *(self._batches[pick] for pick in set(picks))])
+        pool = columns.join([walkers.points, *(self._batches[pick] for pick in set(picks))])
         excess = walkers.log_ratios(pool, beta)
         excess = (excess - excess[:count].median()).nan_to_num(0)
         scores = excess.clamp_max(_HIGHEST) - torch.empty_like(excess).exponential_(generator=generator).log()

@@ -15,12 +15,12 @@ from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.workers import Workers
 from openmmfalcon.molecule.automorphisms import Symmetries, find_symmetries
 from openmmfalcon.molecule.labelling import as_held
-from openmmfalcon.training.base_trainer import SECONDS_BETWEEN_CHECKPOINTS, BaseTrainer
+from openmmfalcon.progress import Progress
+from openmmfalcon.training.base_trainer import BaseTrainer
 from openmmfalcon.training.flow_stage import choose_steps, train_flow_map
 from openmmfalcon.training.harmonic_start import start_harmonic
 from openmmfalcon.training.learner import Effort, Learner
 from openmmfalcon.training.model import BaseModel
-from openmmfalcon.training.progress import Progress
 from openmmfalcon.training.schedule import Schedule, default_seconds
 
 _LEARNING_SHARE = 0.88
@@ -82,7 +82,6 @@ class Trainer(BaseTrainer):
         learner.spread(schedule.beta)
         if self._last_check is not None:
             learner.plant(self._last_check.missed)
-        saved = monotonic()
         while not schedule.done:
             if hints is not None and record.annealed >= 1:
                 learner.plant_frames(hints)
@@ -93,9 +92,7 @@ class Trainer(BaseTrainer):
                 learner.plant(missed)
             schedule.observe(learner.round(schedule.beta, schedule.rate, schedule.moves_knots))
             progress.update(schedule.stage, _LEARNING_SHARE * schedule.fraction, schedule.ess)
-            if monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS:
-                self._checkpoint()
-                saved = monotonic()
+            self._checkpoint_if_due()
 
     def _fit_flow_map(self, beta: float, rounds: int, workers: Workers, progress: Progress) -> None:
         """Its draws and iterations are in proportion to the rounds, which makes it a fixed share of the time."""

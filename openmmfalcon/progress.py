@@ -22,9 +22,8 @@ def notify(message: str) -> None:
 class Progress:
     """A context manager that shows the stage, ESS and time left of long work. Short work prints nothing."""
 
-    def __init__(self, description: str, enabled: bool = True) -> None:
+    def __init__(self, description: str) -> None:
         self._description = description
-        self._enabled = enabled
         self._bar: tqdm | None = None
         self._ess: float | None = None
         self._shown = False
@@ -39,7 +38,7 @@ class Progress:
         if ess is not None:
             self._ess = ess
         now = monotonic()
-        if not self._enabled or now < self._next_line:
+        if now < self._next_line:
             return
         fraction = min(max(fraction_done, 0.0), 1.0)
         status = stage + self._ess_text()
