@@ -44,8 +44,7 @@ class NewTarget:
             parameters=snapshot.parameters,
             masses=self.molecule.masses,
         )
-        name = f"{snapshot.fingerprint} at {snapshot.temperature!r} K" if snapshot.fingerprint else uuid.uuid4()
-        self.origin = f"{name} {known.identity}"
+        self.origin = f"{snapshot.target_name or uuid.uuid4()} {known.identity}"
 
     def log_mass_factors(self, positions: np.ndarray) -> np.ndarray:
         """(n,) what other masses add to the log weights: with constraints, they are part of the measure."""

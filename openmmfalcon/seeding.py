@@ -8,6 +8,7 @@ import openmm
 from openmm import app, unit
 
 from openmmfalcon.errors import FalconError
+from openmmfalcon.molecule.snapshot import bath_temperature
 from openmmfalcon.progress import notify
 
 _LEAPFROGS = (
@@ -83,14 +84,12 @@ def _fitting_context(simulation: app.Simulation | openmm.Context, particles: int
             "Modeller.addSolvent and equilibrate, as examples/explicit_water.py does: the weights do not carry over "
             "to another System."
         )
-    integrator = context.getIntegrator()
-    if hasattr(integrator, "getTemperature"):
-        thermostat = integrator.getTemperature().value_in_unit(unit.kelvin)
-        if not math.isclose(thermostat, temperature, rel_tol=1e-3):
-            notify(
-                f"The ensemble is at {temperature:g} K and the integrator at {thermostat:g} K, so equilibrate first, "
-                f"or seed from ensemble.reweight(temperature={thermostat:g})."
-            )
+    thermostat = bath_temperature(context, temperature)
+    if not math.isclose(thermostat, temperature, rel_tol=1e-3):
+        notify(
+            f"The ensemble is at {temperature:g} K and the thermostat at {thermostat:g} K, so equilibrate first, "
+            f"or seed from ensemble.reweight(temperature={thermostat:g})."
+        )
     return context
 
 

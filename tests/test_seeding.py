@@ -55,6 +55,22 @@ def test_seeding_points_out_another_system_or_temperature(caplog):
     assert "350 K" in caplog.text
 
 
+def on_reference(system, integrator):
+    return openmm.Context(system, integrator, openmm.Platform.getPlatformByName("Reference"))
+
+
+def test_every_kind_of_thermostat_is_noticed(caplog):
+    system = rigid_pair_with_a_site().system
+    along_each_axis().seed(on_reference(system, openmm.VerletIntegrator(0.001)))
+    assert not caplog.records
+    compound = openmm.CompoundIntegrator()
+    compound.addIntegrator(openmm.LangevinMiddleIntegrator(340, 1, 0.001))
+    along_each_axis().seed(on_reference(system, compound))
+    system.addForce(openmm.AndersenThermostat(360, 1))
+    along_each_axis().seed(on_reference(system, openmm.VerletIntegrator(0.001)))
+    assert "340 K" in caplog.text and "360 K" in caplog.text
+
+
 def test_a_context_takes_a_row_of_positions():
     context, ensemble = rigid_pair_with_a_site().context, along_each_axis()
     context.setPositions(ensemble.positions[1])
@@ -87,7 +103,7 @@ def test_many_seeds_count_their_repeats_and_leave_the_simulation_alone():
 
 def assert_no_drift(ensemble, system, integrator, largest_error):
     """The mean energy of short runs is that of their starts."""
-    context = openmm.Context(system, integrator, openmm.Platform.getPlatformByName("Reference"))
+    context = on_reference(system, integrator)
     drifts = []
     for state in ensemble.seeds(context, 1000).states:
         context.setState(state)

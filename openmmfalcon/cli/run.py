@@ -94,7 +94,7 @@ def _train(sampler: FalconSampler, settings: Settings) -> None:
     trajectory = settings.train_on or None
     if settings.train_for:
         sampler.train(trajectory, time_limit=settings.train_for)
-    elif trajectory or not sampler._keeper.is_trained:
+    elif trajectory or not sampler.is_trained:
         cap = settings.time_limit and _TRAINING_SHARE * settings.time_limit
         sampler.train(trajectory, time_limit=cap, thorough=False)
 

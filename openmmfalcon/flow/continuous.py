@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from openmmfalcon.arguments import check_choice
 from openmmfalcon.errors import FalconError
 from openmmfalcon.flow.jumps import FlowMap
 from openmmfalcon.flow.losses import flow_matching_loss, sample_paths
@@ -24,7 +25,7 @@ def path_matching_loss(flow_map: FlowMap, data: Tensor, generator: torch.Generat
     The straight path is (1 − s) x₀ + s x₁. The variance-preserving one, for a normal base, is
     cos(πs/2) x₀ + sin(πs/2) x₁.
     """
-    _check(path, "path", PATHS)
+    check_choice(path, "path", PATHS)
     s = torch.rand(len(data), generator=generator, dtype=data.dtype, device=data.device)
     x, v = sample_paths(flow_map.space, data, s, generator)
     if path == "variance-preserving":
@@ -54,8 +55,8 @@ class ContinuousFlow(nn.Module):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
-        _check(solver, "solver", SOLVERS)
-        _check(trace, "trace", TRACES)
+        check_choice(solver, "solver", SOLVERS)
+        check_choice(trace, "trace", TRACES)
         if trace == "hutchinson" and generator is None:
             raise FalconError("Hutchinson's trace is random. Pass a generator on the network's device.")
         self.space, self.network = flow_map.space, flow_map.network
@@ -95,8 +96,3 @@ class ContinuousFlow(nn.Module):
             u = self.network(x, s, s)
             (pulled,) = torch.autograd.grad((u * probe).sum(), x)
         return u.detach(), (pulled * probe).sum(1)
-
-
-def _check(value: str, name: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise FalconError(f"There is no {name} {value!r}. Choose one of: {', '.join(choices)}.")

@@ -30,8 +30,7 @@ def time_grid(steps: int, kind: str = "uniform") -> Tensor:
     "edm" (Karras et al. 2022, ρ = 7, σ from 1 to 10⁻³), "geometric" (the same range) and "cosine" take their short
     jumps near the data; "chebyshev" takes them at both ends.
     """
-    if kind not in _NOISE_LEVELS:
-        raise FalconError(f"There is no time grid {kind!r}. Choose one of: {', '.join(GRID_KINDS)}.")
+    arguments.check_choice(kind, "grid", GRID_KINDS)
     steps = arguments.whole_number(steps, "steps")
     if steps > _MOST_STEPS:
         raise FalconError(f"steps must be at most {_MOST_STEPS:,}, not {steps:,}.")
