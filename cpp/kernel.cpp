@@ -72,6 +72,7 @@ struct Workspace {
     std::vector<Slot> slots, registers;
     std::vector<float*> places;  // the present term's slots, then the registers
     double energies[kLanes];
+    std::size_t filled = 0;
 };
 
 template <bool kUsed, bool kConstant>
@@ -86,7 +87,7 @@ struct Operand {
     FALCON_INLINE float operator[](std::size_t lane) const { return kUsed && !kConstant ? lanes[lane] : constant; }
 };
 
-template <class Op, int kConstants>
+template <std::size_t kUsed, class Op, int kConstants>
 FALCON_INLINE void execute(const Instruction& instruction, float* const* places, const float* constants, Table table) {
     // Constants were folded beforehand, so some operand always varies.
     if constexpr (kConstants < (1 << Op::kArity) - 1) {
@@ -98,7 +99,7 @@ FALCON_INLINE void execute(const Instruction& instruction, float* const* places,
         // The target may be an operand. Clang then runs a plain loop one lane at a time, whatever the pragma says.
         constexpr std::size_t kWidth = 16;
 #pragma unroll
-        for (std::size_t first = 0; first < kLanes; first += kWidth) {
+        for (std::size_t first = 0; first < kUsed; first += kWidth) {
             float result[kWidth];
 #pragma omp simd
             for (std::size_t i = 0; i < kWidth; ++i)
@@ -107,17 +108,18 @@ FALCON_INLINE void execute(const Instruction& instruction, float* const* places,
         }
 #else
 #pragma omp simd
-        for (std::size_t lane = 0; lane < kLanes; ++lane) target[lane] = Op::of(a[lane], b[lane], c[lane], table);
+        for (std::size_t lane = 0; lane < kUsed; ++lane) target[lane] = Op::of(a[lane], b[lane], c[lane], table);
 #endif
     }
 }
 
+template <std::size_t kUsed>
 FALCON_INLINE void run_term(const Stage& stage, float* const* places, const float* constants, Table table) {
     for (const Instruction& instruction : stage.instructions) {
         switch (instruction.code) {
-#define VARIANT(name, bits)                                             \
-    case 8 * op::name##_number + bits:                                  \
-        execute<op::name, bits>(instruction, places, constants, table); \
+#define VARIANT(name, bits)                                                    \
+    case 8 * op::name##_number + bits:                                         \
+        execute<kUsed, op::name, bits>(instruction, places, constants, table); \
         break;
 #define X(name, arity, formula) \
     VARIANT(name, 0)            \
@@ -139,7 +141,13 @@ FALCON_INLINE void run_stage(const Stage& stage, Workspace& work) {
     for (std::size_t term = 0; term < stage.terms; ++term) {
         const std::uint32_t* slots = stage.slots.data() + term * stage.slot_columns;
         for (std::size_t s = 0; s < stage.slot_columns; ++s) places[s] = work.slots[slots[s]].lanes;
-        run_term(stage, places, stage.constants.data() + term * stage.constant_columns, table);
+        const float* constants = stage.constants.data() + term * stage.constant_columns;
+        // A lane count that is only known at run time would slow full blocks by half.
+        if (work.filled <= kLanes / 2) {
+            run_term<kLanes / 2>(stage, places, constants, table);
+        } else {
+            run_term<kLanes>(stage, places, constants, table);
+        }
         if ((stage.terms - 1 - term) % kTermsPerSum == 0) {
             float* sum = work.slots[kEnergySlot].lanes;
             for (std::size_t lane = 0; lane < kLanes; ++lane) {
@@ -181,6 +189,7 @@ Runner runner_for(const std::string& instruction_set) {
 template <class Real>
 void load(const Real* positions, std::size_t particles, std::size_t filled, Workspace& work) {
     std::fill(work.slots.begin(), work.slots.end(), Slot{});
+    work.filled = filled;
     for (std::size_t lane = 0; lane < kLanes; ++lane) {
         const Real* row = positions + std::min(lane, filled - 1) * particles * 3;
         const Real* origin = row + particles / 2 * 3;
