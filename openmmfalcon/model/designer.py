@@ -12,6 +12,9 @@ from openmmfalcon.molecule.coordinates import ANGLE, Coordinate, Kind, ZMatrix
 from openmmfalcon.molecule.molecule import Molecule
 from openmmfalcon.molecule.zmatrix import build_zmatrix
 
+# Up to this many soft coordinates, a narrow warp learns as much as a wide one, and sooner.
+FEW_SOFT = 13
+
 _NEAR = 10
 _SOFT_NEAR_SOFT = 5
 _SOFT_NEAR_STIFF = 2
@@ -36,7 +39,7 @@ def design_model(molecule: Molecule) -> Design:
         walls=min(1 + len(soft) // 4, 4),
         site_width=12,
         stiff_width=min(32 * (1 + len(soft) // 5), 128),
-        warp_width=32 if len(soft) <= 6 else 64,
+        warp_width=32 if len(soft) <= FEW_SOFT else 64,
         warp_depth=2 if len(soft) <= 6 else 3,
         flow_width=32,
         flow_depth=2,

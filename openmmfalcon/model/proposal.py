@@ -27,7 +27,7 @@ class Proposal(nn.Module):
         super().__init__()
         self.n_soft, self.n_stiff = len(design.zmatrix.soft), len(design.zmatrix.stiff)
         self.n_noise, self.n_particles = self.n_soft + self.n_stiff, molecule.n_particles
-        self.batch_on_cpu = 2048 if self.n_stiff < 100 else 1024
+        self.batch_on_cpu = 4096 if self.n_noise <= 64 else 2048 if self.n_noise <= 128 else 1024
         network = TorusNetwork(self.n_soft, design.flow_width, design.flow_depth, design.flow_harmonics, generator)
         self.flow = FlowMap(Torus(self.n_soft), network)
         self.warp = TorsionWarp(design, generator)

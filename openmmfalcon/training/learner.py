@@ -28,6 +28,8 @@ _HEATS = (0.65, 1.0)
 _ROUNDS_BETWEEN_SWAPS = 3
 _WALKERS_FOR_A_FIND = 6
 _FEWEST_STIRRED = 8
+# The learning rates are for a warp of this width. A wider one takes smaller steps.
+_WIDTH = 32
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,10 @@ class Effort:
     remembered_rounds: int = 10
     warp_steps: int = 8
     warp_batch: int = 512
-    warp_rate: float = 8e-3
+    warp_rate: float = 0.016
     stiff_steps: int = 8
     stiff_batch: int = 256
-    stiff_rate: float = 6e-3
+    stiff_rate: float = 0.012
 
     @classmethod
     def for_cost(cls, context_seconds: float) -> "Effort":
@@ -108,6 +110,7 @@ class Learner:
     def round(self, beta: float, rate: float, move_knots: bool) -> RoundReport:
         """Train towards the target flattened by `beta`, at a fraction `rate` of the full learning rates."""
         self._rounds += 1
+        rate *= _WIDTH / self._target.proposal.warp.first_bias.shape[1]
         if self._rounds % _ROUNDS_BETWEEN_SWAPS == 0:
             self._workers.map(lambda group: group.swap(self._symmetries), self._groups)
         relax = self._rounds % 2 == 0

@@ -12,6 +12,7 @@ from time import monotonic
 import torch
 
 from openmmfalcon.inference.weights import ess_fraction
+from openmmfalcon.model.designer import FEW_SOFT
 from openmmfalcon.training.learner import RoundReport
 from openmmfalcon.training.record import TrainingRecord
 
@@ -35,6 +36,9 @@ class Schedule:
     def __init__(self, record: TrainingRecord, n_soft: int, seconds: float, thorough: bool) -> None:
         self._record, self._seconds, self._thorough = record, seconds, thorough
         self._annealing_rounds = 10 + 3 * n_soft
+        # Most small molecules settle before their first search, and leave that to the coverage check. At the same ESS,
+        # a large one has the heavier tail.
+        self._first_search, self._least_ess = (160, 0.15) if n_soft <= FEW_SOFT else (self._annealing_rounds, 0.25)
         # Annealing that an earlier time limit hurried is made up for.
         record.annealed = min(record.annealed, record.rounds / self._annealing_rounds)
         # Flattening makes rare basins too common rather than too rare. This much costs about 4% of the ESS.
@@ -67,9 +71,9 @@ class Schedule:
 
     @property
     def searches(self) -> bool:
-        """Whether it is time to search for basins that training has missed: after annealing, then ever more rarely."""
+        """Whether it is time to search for basins that training has missed, which it is ever more rarely."""
         has_time = self._settling_since is None and self._used < _SEARCHING_UNTIL
-        return has_time and self._record.rounds >= self._annealing_rounds and self._rounds >= self._next_search
+        return has_time and self._record.rounds >= self._first_search and self._rounds >= self._next_search
 
     @property
     def done(self) -> bool:
@@ -89,14 +93,14 @@ class Schedule:
         # The ESS says nothing about the work ahead until annealing is over.
         shortfall = min(self.good_enough / max(self.ess, 1e-9), 2.0) if len(self._overlaps) >= _WINDOW else 1.0
         expected = (
-            math.inf if self._thorough else max(2.5 * self._annealing_rounds, self._rounds * max(1.0, shortfall) ** 2)
+            math.inf if self._thorough else max(1.5 * self._annealing_rounds, self._rounds * max(1.0, shortfall) ** 2)
         )
         return max(self._used, _SETTLING_FROM * self._rounds / expected)
 
     @property
     def good_enough(self) -> float:
         """The ESS at which default training settles. The harder the molecule, the sooner more draws pay better."""
-        return 0.25 + 0.65 / (1 + self._record.rounds / 120)
+        return self._least_ess + (0.9 - self._least_ess) / (1 + (self._record.rounds / 25) ** 2)
 
     def observe_search(self, found_more: bool) -> None:
         """New basins must be learned before training may stop, and are a reason to search again soon."""
@@ -129,7 +133,7 @@ class Schedule:
 
     def _has_learned_enough(self) -> bool:
         count = len(self._overlaps)
-        if count < self._annealing_rounds:
+        if count < self._annealing_rounds / 2:
             return False
         if self.ess >= (_PERFECT_ESS if self._thorough else self.good_enough):
             return True
