@@ -6,9 +6,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from openmmfalcon.errors import FalconError
+from openmmfalcon.machine import free_memory
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
@@ -44,7 +43,7 @@ def check_file_can_be_made(file: Path) -> None:
 
 def check_fits_in_memory(n: int, n_particles: int) -> None:
     """Refuse an ensemble that the free memory cannot hold, along with the working arrays of an estimate."""
-    needed, free = n * (12 * n_particles + 80), psutil.virtual_memory().available
+    needed, free = n * (12 * n_particles + 80), free_memory()
     if needed > free:
         raise FalconError(
             f"{n:,} conformations need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "

@@ -10,7 +10,6 @@ import torch
 
 from openmmfalcon.contents import Contents
 from openmmfalcon.energy.scorer import Scorer
-from openmmfalcon.energy.threads import allowed_threads
 from openmmfalcon.energy.virtual_sites import VirtualSites
 from openmmfalcon.errors import FalconError
 from openmmfalcon.estimate import thermal_energy
@@ -26,6 +25,7 @@ from openmmfalcon.inference.target import Target
 from openmmfalcon.inference.thinning import count_families, thin
 from openmmfalcon.inference.weights import Draws
 from openmmfalcon.inference.workers import Workers
+from openmmfalcon.machine import allowed_threads
 from openmmfalcon.model.designer import design_model
 from openmmfalcon.model.proposal import Proposal
 from openmmfalcon.new_target import NewTarget

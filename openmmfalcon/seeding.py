@@ -8,7 +8,8 @@ import openmm
 from openmm import app, unit
 
 from openmmfalcon.errors import FalconError
-from openmmfalcon.molecule.snapshot import bath_temperature
+from openmmfalcon.estimate import thermal_energy
+from openmmfalcon.molecule.snapshot import bath_temperature, current_integrator
 from openmmfalcon.progress import notify
 
 _LEAPFROGS = (
@@ -50,7 +51,7 @@ def seed_simulation(
     simulation: app.Simulation | openmm.Context, positions: np.ndarray, temperature: float, rng: np.random.Generator
 ) -> None:
     """Set (N, 3) positions in nm, with constraints met and virtual sites placed, and velocities at `temperature` K."""
-    _start(_fitting_context(simulation, len(positions), temperature), positions, temperature, rng)
+    _start(_fitting_context(simulation, positions, temperature), positions, temperature, rng)
 
 
 def make_seeds(
@@ -62,7 +63,7 @@ def make_seeds(
 ) -> Seeds:
     """A State for each of these rows of (n, N, 3) positions."""
     # Only the user's own integrator knows its constraints' tolerance, and whether its velocities lag by half a step.
-    context = _fitting_context(simulation, positions.shape[1], temperature)
+    context = _fitting_context(simulation, positions[rows[0]], temperature)
     before, states = context.getState(getPositions=True, getVelocities=True), []
     try:
         for row in rows:
@@ -73,17 +74,20 @@ def make_seeds(
     return Seeds(states, rows)
 
 
-def _fitting_context(simulation: app.Simulation | openmm.Context, particles: int, temperature: float) -> openmm.Context:
+def _fitting_context(
+    simulation: app.Simulation | openmm.Context, positions: np.ndarray, temperature: float
+) -> openmm.Context:
     context = getattr(simulation, "context", simulation)
     if not isinstance(context, openmm.Context):
         raise FalconError(f"Seeding needs an OpenMM Simulation or Context, not {type(simulation).__name__}.")
-    if (found := context.getSystem().getNumParticles()) != particles:
+    if (found := context.getSystem().getNumParticles()) != (particles := len(positions)):
         raise FalconError(
             f"The simulation has {found} particles, but the ensemble has {particles}. Seed a simulation of the System "
             "that was sampled. To start in explicit solvent, take ensemble.resample(1).positions[0], solvate it with "
             "Modeller.addSolvent and equilibrate, as examples/explicit_water.py does: the weights do not carry over "
             "to another System."
         )
+    _check_same_molecule(context.getSystem(), positions, temperature)
     thermostat = bath_temperature(context, temperature)
     if not math.isclose(thermostat, temperature, rel_tol=1e-3):
         notify(
@@ -93,8 +97,25 @@ def _fitting_context(simulation: app.Simulation | openmm.Context, particles: int
     return context
 
 
+def _check_same_molecule(system: openmm.System, positions: np.ndarray, temperature: float) -> None:
+    """Another force field or a few restraints leave most bonds near their lengths. Another order of atoms does not."""
+    bonds = [(*system.getConstraintParameters(index), None) for index in range(system.getNumConstraints())]
+    for force in system.getForces():
+        if isinstance(force, openmm.HarmonicBondForce):
+            bonds += [force.getBondParameters(index) for index in range(force.getNumBonds())]
+    kt, stretched = thermal_energy(temperature)._value, 0
+    for i, j, length, stiffness in bonds:
+        excess = math.dist(positions[i], positions[j]) - length._value
+        stretched += excess > 0.4 * length._value and (stiffness is None or stiffness._value * excess**2 > 100 * kt)
+    if stretched > max(1, len(bonds) / 4):
+        raise FalconError(
+            f"{stretched} of the simulation's {len(bonds)} bonds would be broken, so it is of another molecule, or "
+            "has its atoms in another order. Seed a simulation of the System that was sampled."
+        )
+
+
 def _start(context: openmm.Context, positions: np.ndarray, temperature: float, rng: np.random.Generator) -> None:
-    integrator = context.getIntegrator()
+    integrator = current_integrator(context)
     context.setPositions(positions.astype(np.float64))
     context.applyConstraints(integrator.getConstraintTolerance())
     context.computeVirtualSites()

@@ -24,7 +24,7 @@ import pytest
 from openmmfalcon.energy import _native
 
 assert _native.__file__.startswith(os.environ["PYTHONPATH"]), f"{_native.__file__} is not the sanitized build"
-tests = [f"tests/test_energy_{name}.py" for name in ("expressions", "forces", "scorer", "threads")]
+tests = [f"tests/test_{name}.py" for name in ("energy_expressions", "energy_forces", "energy_scorer", "machine")]
 # A report goes to the file descriptor just before the process ends, so pytest must not capture that.
 sys.exit(pytest.main([*tests, "-k", "not simulated and not cuda", "--capture=sys", *sys.argv[1:]]))
 PYTHON

@@ -10,7 +10,7 @@ import pytest
 ROOT = "openmmfalcon"
 # From the bottom up. A module may import from its own row and from earlier ones.
 LAYERS = [
-    "errors optional version arguments progress",
+    "errors optional version arguments machine progress",
     "flow",
     "molecule energy",
     "model",

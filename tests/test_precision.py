@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from exact import assert_agrees
 from scipy.stats import norm
-from synthetic_ensembles import noisy, pareto, populations, x_of
+from synthetic_ensembles import ensemble_of, noisy, pareto, populations, x_of
 
-from openmmfalcon import UnreliableEstimateError
+from openmmfalcon import Estimate, FalconError, UnreliableEstimateError
 from openmmfalcon.precision import sample_until
 
 
@@ -30,3 +30,13 @@ def test_a_state_that_is_merely_rare_is_not():
 
     ensemble = sample_until(lambda n: noisy(rng, n, 0.9), rare, 1e-5, 5_000_000, lambda n: pytest.fail("SMC was used"))
     assert_agrees(rare(ensemble), norm.sf(4), 1e-5)
+
+
+def test_an_estimate_without_an_error_bar_or_of_another_shape_is_refused():
+    def sample(n):
+        return ensemble_of(np.zeros(n), np.zeros(n))
+
+    with pytest.raises(UnreliableEstimateError, match="no error bar"):
+        sample_until(sample, lambda _: Estimate(1.0, np.nan), 0.1, 1000)
+    with pytest.raises(FalconError, match=r"shape \(3,\), and the estimate \(2,\)"):
+        sample_until(sample, lambda _: Estimate(np.ones(2), np.ones(2)), [0.1] * 3, 1000)

@@ -187,6 +187,7 @@ def test_foreign_and_damaged_models_are_refused(butane, butane_model, tmp_path):
         *[(lambda n=n: beads().sample(n), "n must be") for n in (0, -1, 2.5, "9", None, True, float("nan"))],
         (lambda: beads().sample(10**13), "memory"),
         (lambda: beads().sample(10, steps=0), "steps"),
+        (lambda: beads().batches(10, steps=10**9), "at most 10,000"),
         (lambda: beads().sample(10, refine="yes"), "refine"),
         (lambda: beads().train(time_limit=-1), "time_limit"),
         (lambda: beads().save("no/such/folder/model"), "folder"),

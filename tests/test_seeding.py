@@ -3,11 +3,12 @@ import math
 import numpy as np
 import openmm
 import pytest
-from molecules import chain
+from molecules import chain, shuffled
 from openmm import app, unit
 from synthetic_ensembles import KT, carbon_chain, ensemble_of, noisy
 
 from openmmfalcon import FalconError, FalconSampler
+from openmmfalcon.seeding import seed_simulation
 
 
 def rigid_pair_with_a_site(temperature=300):
@@ -69,6 +70,32 @@ def test_every_kind_of_thermostat_is_noticed(caplog):
     system.addForce(openmm.AndersenThermostat(360, 1))
     along_each_axis().seed(on_reference(system, openmm.VerletIntegrator(0.001)))
     assert "340 K" in caplog.text and "360 K" in caplog.text
+
+
+def test_another_order_of_atoms_is_refused_and_restraints_and_soft_springs_are_not():
+    system, _, positions = chain(8)
+    ensemble = ensemble_of(np.zeros(50), np.zeros(50), positions=np.float32([positions] * 50), topology=carbon_chain(8))
+
+    def context(system):
+        return openmm.Context(system, openmm.VerletIntegrator(0.001), openmm.Platform.getPlatformByName("Reference"))
+
+    with pytest.raises(FalconError, match="another order"):
+        ensemble.seed(context(shuffled(system, positions, [0, 2, 4, 6, 1, 3, 5, 7])[0]))
+    system.getForce(0).addBond(0, 7, 0.3, 1e4)
+    for accepted in map(context, (system, chain(8, length=0.1, stiffness=100.0)[0])):
+        ensemble.seed(accepted)
+        np.testing.assert_allclose(accepted.getState(getPositions=True).getPositions(True)._value, positions, atol=1e-6)
+
+
+def test_velocities_suit_a_leapfrog_inside_a_compound_integrator():
+    system, _, positions = chain(4)
+    compound, velocities = openmm.CompoundIntegrator(), []
+    compound.addIntegrator(openmm.VerletIntegrator(0.01))
+    for integrator in (openmm.VerletIntegrator(0.01), compound):
+        context = openmm.Context(system, integrator, openmm.Platform.getPlatformByName("Reference"))
+        seed_simulation(context, positions, 300, np.random.default_rng(0))
+        velocities.append(context.getState(getVelocities=True).getVelocities(True)._value)
+    np.testing.assert_allclose(*velocities, atol=1e-9)
 
 
 def test_a_context_takes_a_row_of_positions():

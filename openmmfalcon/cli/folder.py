@@ -16,8 +16,8 @@ from openmmfalcon.cli.outcome import Report, Status, ended, uninterrupted
 from openmmfalcon.cli.scheduler import connected
 from openmmfalcon.cli.settings import Settings
 from openmmfalcon.cli.table import TABLE, check_table_is_ours, table_row, write_table
-from openmmfalcon.energy.threads import available_cores
 from openmmfalcon.errors import FalconError
+from openmmfalcon.machine import available_cores
 from openmmfalcon.progress import Progress, notify
 
 _SECONDS_BETWEEN_TABLES = 5.0

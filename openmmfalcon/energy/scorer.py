@@ -25,8 +25,8 @@ from openmmfalcon.energy.cuda_kernels import CudaKernels
 from openmmfalcon.energy.devices import CPU
 from openmmfalcon.energy.kernels import Kernels, Scores
 from openmmfalcon.energy.lowering import may_have_kernel
-from openmmfalcon.energy.threads import allowed_threads
 from openmmfalcon.errors import FalconError
+from openmmfalcon.machine import allowed_threads
 from openmmfalcon.progress import notify
 
 _CHECKED_ROWS = 2

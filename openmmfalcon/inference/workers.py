@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 import numpy as np
 import torch
 
-from openmmfalcon.energy.threads import allowed_threads
+from openmmfalcon.machine import allowed_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

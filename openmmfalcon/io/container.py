@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import psutil
 import safetensors.numpy
 
 from openmmfalcon.errors import FalconError
 from openmmfalcon.io.atomic import replacing
 from openmmfalcon.io.paths import file_path, write_failure
+from openmmfalcon.machine import free_memory
 
 Stored = tuple[dict[str, np.ndarray], dict[str, Any]]
 
@@ -66,7 +66,7 @@ class Container:
             with path.open("rb") as file:
                 header = _read_header(file)
                 entries = self._entries(header, path)
-                size, free = os.fstat(file.fileno()).st_size, psutil.virtual_memory().available
+                size, free = os.fstat(file.fileno()).st_size, free_memory()
                 if size > free:
                     raise FalconError(f"{path} needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free.")
                 data = np.fromfile(file, np.uint8)
