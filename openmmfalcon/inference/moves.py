@@ -35,6 +35,23 @@ def turned(torsions: Tensor, generator: torch.Generator) -> Tensor:
     return wrapped(moved).where(chosen, torsions)
 
 
+def crossed(torsions: Tensor, neighbours: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A symmetric proposal: random pairs of columns of torsions (d, B) trade the first few of a row of `neighbours`.
+
+    That joins the rare states of different parts far sooner than blind steps do. Also returns each column's pair (B,),
+    which must be accepted or refused as one.
+    """
+    count, device = torsions.shape[1], torsions.device
+    order = torch.randperm(count, generator=generator, device=device)
+    partners = torch.empty_like(order).scatter_(0, order, order.flip(0))
+    pairs = partners.minimum(torch.arange(count, device=device))
+    centre, span = torsions.new_empty(2, count).uniform_(generator=generator)[:, pairs]
+    rows = neighbours[(centre * len(neighbours)).long()].T
+    traded = torch.arange(len(rows), device=device)[:, None] <= 1 + span * (len(rows) - 1)
+    chosen = torch.zeros_like(torsions, dtype=torch.bool).scatter_(0, rows, traded)
+    return torsions[:, partners].where(chosen, torsions), pairs
+
+
 def accepts(log_ratio: Tensor, generator: torch.Generator) -> Tensor:
     """Metropolis's verdict on each of a batch of moves. NaN is a refusal."""
     return torch.empty_like(log_ratio).uniform_(generator=generator).log() < log_ratio

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from openmmfalcon.inference import columns
 from openmmfalcon.inference.dynamics import Constraints, langevin
-from openmmfalcon.inference.moves import accepts, glide, refreshed, turned
+from openmmfalcon.inference.moves import accepts, crossed, glide, refreshed, turned
 from openmmfalcon.inference.target import Points, Target, finite_or_zero_weight, random_rows
 from openmmfalcon.molecule.automorphisms import Symmetries
 
@@ -25,6 +25,7 @@ _OFFERS = 8
 # out of a basin as soon as the model overshoots there, and the basin would be forgotten.
 _TILTED = (-2.0, 6.0)
 _STIRRING_STEPS = 30
+_SOFT_FOR_A_CROSSING, _MOST_CROSSINGS = 6, 2
 
 
 class Visits(NamedTuple):
@@ -36,7 +37,7 @@ class Visits(NamedTuple):
 
 
 class Walkers:
-    """A population of chains. They are independent except in `advance`, where they share draws."""
+    """A population of chains. They are independent except in `advance`, where they share draws and torsions."""
 
     @torch.no_grad()
     def __init__(self, target: Target, start: Tensor, size: int, generator: torch.Generator) -> None:
@@ -53,7 +54,7 @@ class Walkers:
 
     def wander(self, moves: int, beta: float) -> Tensor:
         """Make local moves, which use neither the flow map nor the warp. Returns ln w."""
-        return self._move(moves, beta, 0.0).log_w
+        return self._move(moves, 0, beta, 0.0).log_w
 
     @torch.no_grad()
     def relax(self, beta: float) -> None:
@@ -83,14 +84,15 @@ class Walkers:
 
     @torch.no_grad()
     def advance(self, beta: float, tilt: float, relax: bool) -> tuple[Visits, Visits]:
-        """A local move, then a jump to a fresh draw of the warp. Returns the walkers before the jump, and the draws.
+        """Local moves, then a jump to a fresh draw of the warp. Returns the walkers before the jump, and the draws.
 
         The moves favour points by a further, bounded factor (w^β / q)^tilt, which draws them to where the model falls
         short. That makes them fit for training only.
         """
         if relax:
             self.relax(beta)
-        walkers = self._move(0 if relax else 1, beta, tilt)
+        crossings = min(self.target.proposal.n_soft // _SOFT_FOR_A_CROSSING, _MOST_CROSSINGS)
+        walkers = self._move(0 if relax else 1, crossings, beta, tilt)
         torsions, log_q = self.target.proposal.warp(self._uniform(*self.points.torsions.shape))
         draws = Visits(*self._completed(torsions), log_q)
         size = len(log_q)
@@ -104,7 +106,7 @@ class Walkers:
         return walkers, draws
 
     @torch.no_grad()
-    def _move(self, moves: int, beta: float, tilt: float) -> Visits:
+    def _move(self, turns: int, crossings: int, beta: float, tilt: float) -> Visits:
         warp = self.target.proposal.warp
 
         def density(torsions: Tensor) -> Tensor:
@@ -114,12 +116,17 @@ class Walkers:
         (noise, log_w), log_q = self._weighed(self.points), density(torsions)
         self._centre = (beta * log_w - log_q).median().nan_to_num(0, 0, 0)
         moved = torch.zeros_like(log_w, dtype=torch.bool)
-        for _ in range(moves):
-            new_torsions, new_noise = turned(torsions, self.generator), refreshed(noise, _REFRESH, self.generator)
+        for move in range(turns + crossings):
+            if move < turns:
+                new_torsions, teams = turned(torsions, self.generator), torch.arange(len(moved), device=moved.device)
+            else:
+                new_torsions, teams = crossed(torsions, self.target.proposal.soft_neighbours, self.generator)
+            new_noise = refreshed(noise, _REFRESH, self.generator)
             new_whitened, new_log_w = self.target.complete(new_torsions, new_noise)
             new_log_q = density(new_torsions)
             favour = self._bounded(beta * new_log_w - new_log_q) - self._bounded(beta * log_w - log_q)
-            accepted = accepts(beta * (new_log_w - log_w) + tilt * favour, self.generator)
+            log_ratios = torch.zeros_like(log_w).index_add_(0, teams, beta * (new_log_w - log_w) + tilt * favour)
+            accepted = accepts(log_ratios, self.generator)[teams]
             torsions, whitened = new_torsions.where(accepted, torsions), new_whitened.where(accepted, whitened)
             noise = new_noise.where(accepted, noise)
             log_w, log_q = new_log_w.where(accepted, log_w), new_log_q.where(accepted, log_q)

@@ -38,6 +38,7 @@ class Proposal(nn.Module):
         self.sites = sites
         dihedrals = [design.zmatrix.is_angle(each, DIHEDRAL) for each in design.zmatrix.stiff]
         self.stiff_dihedrals = nn.Buffer(torch.tensor(dihedrals).nonzero()[:, 0], persistent=False)
+        self.soft_neighbours = nn.Buffer(torch.tensor(design.soft_near_soft, dtype=torch.long), persistent=False)
         self.times = nn.Buffer(time_grid(1), persistent=False)
         self.float()
 
