@@ -174,18 +174,6 @@ def test_frames_stay_in_step_with_their_weights(rng, tmp_path, suffix):
     assert [int(row["frame"]) for row in rows] == list(range(40))
 
 
-def test_a_dcd_file_is_as_mdtraj_writes_it_but_for_the_title(rng, tmp_path):
-    ensemble = jiggled_peptide(rng, 10_003)
-    ensemble.to_mdtraj().save_dcd(str(tmp_path / "theirs.dcd"))
-    ensemble.write_trajectory(tmp_path / "ours.dcd")
-
-    def without_title(name):
-        data = (tmp_path / name).read_bytes()
-        return data[:92] + data[100 + int.from_bytes(data[92:96], "little") :]
-
-    assert without_title("ours.dcd") == without_title("theirs.dcd")
-
-
 def test_resampled_frames_follow_the_weights_and_leave_no_stale_table(rng, tmp_path):
     ensemble, path = ensemble_of(np.array([1.0, 2.0]), np.array([0.0, math.log(3)])), tmp_path / "frames.xtc"
     assert ensemble.write_trajectory(path, resample=12_000) == [path]

@@ -2,10 +2,9 @@
 
 import errno
 import io
-import struct
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from openmmfalcon.io.paths import write_failure
 
 _CHUNK = 10_000  # frames
 _FARTHEST = 99.0  # nm: PDB's columns hold no more
+_DCD_HEADER = 276  # bytes
 
 
 def write_frames(path: Path, draws: Draws, weights: np.ndarray, topology: app.Topology, weighted: bool) -> list[Path]:
@@ -29,7 +29,8 @@ def write_frames(path: Path, draws: Draws, weights: np.ndarray, topology: app.To
     paths = [path, table] if weighted or table.exists() else [path]
     try:
         with replacing(*paths) as (frames_file, *table_files):
-            _WRITERS[path.suffix.lower()](frames_file, draws, topology)
+            with _ascii_route(frames_file) as route:
+                _WRITERS[path.suffix.lower()](route, draws, topology)
             for file in table_files:
                 _write_table(file, weights, draws.energies)
     except (OSError, RuntimeError) as error:
@@ -38,12 +39,12 @@ def write_frames(path: Path, draws: Draws, weights: np.ndarray, topology: app.To
 
 
 @contextmanager
-def _ascii_route(path: Path) -> Iterator[str]:
-    """`path` by way of a link to its folder. mdtraj's XTC code takes only ASCII paths."""
+def _ascii_route(path: Path) -> Iterator[Path]:
+    """`path` by way of a link to its folder. mdtraj's DCD and XTC code takes only ASCII paths."""
     with tempfile.TemporaryDirectory() as scratch:
         link = Path(scratch, "folder")
         link.symlink_to(path.parent)
-        yield str(link / path.name)
+        yield link / path.name
 
 
 def _chunks(draws: Draws) -> Iterator[np.ndarray]:
@@ -57,37 +58,28 @@ def _chunks(draws: Draws) -> Iterator[np.ndarray]:
 
 
 def _write_dcd(path: Path, draws: Draws, topology: app.Topology) -> None:
-    """CHARMM's layout: Fortran records of the counts, the title and the size, and then of each frame's x, y and z in Å.
+    from mdtraj.formats import DCDTrajectoryFile
 
-    mdtraj's writer makes a dozen system calls for each frame, and does not report a full disk.
-    """
-    size = topology.getNumAtoms()
-    # The number of frames, the first step, the interval, the last step, the time step and the release of CHARMM.
-    counts = struct.pack("<4s4i20xf36xi", b"CORD", len(draws), 0, 1, len(draws), 1.0, 24)
-    title = struct.pack("<i80s", 1, b"Created by openmmfalcon".ljust(80))
-    with path.open("wb") as file:
-        for record in (counts, title, struct.pack("<i", size)):
-            length = struct.pack("<i", len(record))
-            file.write(length + record + length)
+    # mdtraj reports a full disk as a TypeError, or not at all.
+    with suppress(TypeError), DCDTrajectoryFile(str(path), "w") as file:
         for chunk in _chunks(draws):
-            records = np.full((len(chunk), 3, size + 2), 4 * size, dtype="<i4")
-            records.view("<f4")[:, :, 1:-1] = 10 * chunk.swapaxes(1, 2)
-            file.write(records.data)
+            file.write(10 * chunk)
+    if path.stat().st_size < _DCD_HEADER + len(draws) * 12 * (topology.getNumAtoms() + 2):
+        raise OSError(errno.EIO, "The file came out incomplete")
 
 
 def _write_xtc(path: Path, draws: Draws, topology: app.Topology) -> None:
     from mdtraj.formats import XTCTrajectoryFile
 
-    with _ascii_route(path) as route:
-        with XTCTrajectoryFile(route, "w") as file:
-            for index, chunk in enumerate(_chunks(draws)):
-                steps = index * _CHUNK + np.arange(len(chunk), dtype=np.int32)
-                file.write(chunk, time=steps.astype(np.float32), step=steps)
-        # mdtraj does not report a disk that fills up as the file is closed.
-        with XTCTrajectoryFile(route) as file:
-            file.seek(len(draws) - 1)
-            if len(file.read()[0]) != 1:
-                raise OSError(errno.EIO, "The file came out incomplete")
+    with XTCTrajectoryFile(str(path), "w") as file:
+        for index, chunk in enumerate(_chunks(draws)):
+            steps = index * _CHUNK + np.arange(len(chunk), dtype=np.int32)
+            file.write(chunk, time=steps.astype(np.float32), step=steps)
+    # mdtraj does not report a disk that fills up as the file is closed.
+    with XTCTrajectoryFile(str(path)) as file:
+        file.seek(len(draws) - 1)
+        if len(file.read()[0]) != 1:
+            raise OSError(errno.EIO, "The file came out incomplete")
 
 
 def _write_pdb(path: Path, draws: Draws, topology: app.Topology) -> None:
