@@ -13,6 +13,8 @@ import numpy as np
 from rival_problem import Problem
 from tables import print_table
 
+_WIDEST_SCATTER = 1.0  # kT; beyond it a run has seen so few transitions that 1/√t would overstate its time
+
 
 class Entry(NamedTuple):
     """One method on one problem: `values` (repeats, states) in kT, and the repeats' means of everything else."""
@@ -73,6 +75,8 @@ def print_results(folder: Path, problems: Mapping[str, Problem], methods: Sequen
 def _race(rival: Entry | None, goal: float, ours: float) -> str:
     if rival is None or rival.failures:
         return "no answer" if rival else "not run"
+    if rival.variances.mean() > _WIDEST_SCATTER**2:
+        return "far from converged"
     seconds = rival.training + rival.seconds * rival.variances.mean() / goal**2
     return _rounded(seconds) + (f" ({_rounded(seconds / ours)}×)" if np.isfinite(ours) else "")
 
