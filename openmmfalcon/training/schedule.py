@@ -38,7 +38,7 @@ class Schedule:
         self._annealing_rounds = 10 + 3 * n_soft
         # Most small molecules settle before their first search, and leave that to the coverage check. At the same ESS,
         # a large one has the heavier tail.
-        self._first_search, self._least_ess = (160, 0.2) if n_soft <= FEW_SOFT else (self._annealing_rounds, 0.25)
+        self._first_search, self._least_ess = (160, 0.2) if n_soft <= FEW_SOFT else (self._annealing_rounds, 0.4)
         # Annealing that an earlier time limit hurried is made up for.
         record.annealed = min(record.annealed, record.rounds / self._annealing_rounds)
         # Flattening makes rare basins too common rather than too rare. This much costs about 4% of the ESS.
