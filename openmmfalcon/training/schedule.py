@@ -22,6 +22,8 @@ _WINDOW = 10
 # Shares of the time limit by which annealing ends, searches end, and the rate starts to fall.
 _ANNEALED_BY, _SEARCHING_UNTIL, _SETTLING_FROM = 0.25, 0.55, 0.65
 _PERFECT_ESS = 0.99
+# Below this overlap, walkers keep finding what the model lacks, so the overlap stands still while the model improves.
+_CLOSE_FIT = 0.75
 
 
 def default_seconds(n_atoms: int, context_seconds: float) -> float:
@@ -142,4 +144,4 @@ class Schedule:
         # Stalled: doubling the rounds has removed under 1% of the mismatch.
         window = count // 8
         before, now = fmean(self._overlaps[count // 2 - window : count // 2]), fmean(self._overlaps[-window:])
-        return now - before < 0.01 * (1 - before)
+        return now > _CLOSE_FIT and now - before < 0.01 * (1 - before)
