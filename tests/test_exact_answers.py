@@ -44,7 +44,7 @@ def test_free_energy_of_a_chain(chain_sampler, options):
 def test_weights_correct_a_wrong_model(chain_sampler, refine):
     proposal = chain_sampler._model.proposal
     spoil(proposal.warp, 0.04)
-    proposal.stiff.cholesky.mul_(1.25)
+    proposal.stiff.cholesky.mul_(1.3)
     ensemble = chain_sampler.sample(50_000, refine=refine)
     assert refine or ensemble.ess_fraction < 0.6
     assert_agrees(ensemble.free_energy(), chain_free_energy(5), 0.03)
