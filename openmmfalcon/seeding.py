@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import openmm
@@ -99,7 +100,7 @@ def _fitting_context(
 
 def _check_same_molecule(system: openmm.System, positions: np.ndarray, temperature: float) -> None:
     """Another force field or a few restraints leave most bonds near their lengths. Another order of atoms does not."""
-    bonds = [(*system.getConstraintParameters(index), None) for index in range(system.getNumConstraints())]
+    bonds: list[Any] = [(*system.getConstraintParameters(index), None) for index in range(system.getNumConstraints())]
     for force in system.getForces():
         if isinstance(force, openmm.HarmonicBondForce):
             bonds += [force.getBondParameters(index) for index in range(force.getNumBonds())]
