@@ -2,7 +2,8 @@
 
 A rival's error is the scatter of its repeats, as a root mean square over the states, and is extrapolated as 1/√t.
 FalconSampler's time is measured: it stops once its own error bar on every state meets the goal. If its repeats scatter
-by more than the goal on any state, the time that sampling would need to make up for that is added.
+by more than the goal on any state, the time that sampling would need to make up for that is added. The time of a
+repeat that it refuses is shared among those that it answers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,16 +31,20 @@ class Entry(NamedTuple):
         values, seconds = (np.array([each[key] for each in repeats]) for key in ("values", "seconds"))
         if goal is not None:
             values, seconds = values[:, goal], seconds[:, goal]
-        training, rate = (np.mean([each.get(key, 0.0) for each in repeats]) for key in ("training", "rate"))
+        training, rate = (np.nanmean([each.get(key, 0.0) for each in repeats]) for key in ("training", "rate"))
         return cls(values, seconds.mean(), training, rate)
 
     @property
     def failures(self) -> int:
-        return int((~np.isfinite(self.values)).any(1).sum())
+        return len(self.values) - len(self.answers)
+
+    @property
+    def answers(self) -> np.ndarray:
+        return self.values[np.isfinite(self.values).all(1)]
 
     @property
     def variances(self) -> np.ndarray:
-        return self.values.var(0, ddof=1)
+        return self.answers.var(0, ddof=1) if len(self.answers) > 1 else np.zeros(self.values.shape[1])
 
     def describe(self, ours: "Entry") -> str:
         size = f"{len(self.values)} × {self.training + self.seconds:.0f} s"
@@ -48,7 +53,7 @@ class Entry(NamedTuple):
         text = f"{size}: ± {np.sqrt(self.variances.mean()):.2g}"
         if self is not ours:
             error = np.sqrt(self.variances.mean() / len(self.values) + ours.variances.mean() / len(ours.values))
-            text += f", z {np.max(abs(self.values.mean(0) - ours.values.mean(0))) / error:.1f}"
+            text += f", z {np.max(abs(self.values.mean(0) - ours.answers.mean(0))) / error:.1f}"
         return text + (f", {_rounded(self.rate)}/s" if self.rate else "")
 
 
@@ -63,9 +68,10 @@ def print_results(folder: Path, problems: Mapping[str, Problem], methods: Sequen
         for index, goal in enumerate(problem.goals):
             ours = Entry.of(own, index)
             seconds = ours.training + ours.seconds * np.maximum(1, ours.variances.max() / goal**2)
-            cell = f"refused in {ours.failures}" if ours.failures else _rounded(seconds)
+            seconds *= np.divide(len(ours.values), len(ours.answers))
+            cell = _rounded(seconds) + (f", {ours.failures} of {len(own)} refused" if ours.failures else "")
             races.append([name, problem.states[0].name, f"{goal}", cell, *(_race(r, goal, seconds) for r in rivals)])
-        answer = ", ".join(f"{value:.2f}" for value in ours.values.mean(0))
+        answer = ", ".join(f"{value:.2f}" for value in ours.answers.mean(0))
         details.append([name, answer, *(entry.describe(ours) if entry else "not run" for entry in (ours, *rivals))])
     columns = [method.replace("_", " ") for method in methods]
     print_table(["molecule", "state", "kT", *columns], races)

@@ -50,3 +50,6 @@ def test_times_are_extrapolated_from_the_scatter_of_the_repeats(tmp_path, capsys
     print_results(tmp_path, {"m": problem}, ["ours", "slow", "stuck", "absent"])
     # Ours scatters by twice the goal, so its draws count four times.
     assert "| 0.1 | 10 | 500 (50×) | no answer | not run |" in capsys.readouterr().out
+    np.savez(tmp_path / "m.ours.3.npz", values=[[math.nan]], seconds=[1.0], training=6.0)
+    print_results(tmp_path, {"m": problem}, ["ours", "slow"])
+    assert "| 13, 1 of 4 refused | 500 (38×) |" in capsys.readouterr().out
